@@ -1,0 +1,1 @@
+"""What the training scripts act on. Start with `losses.py`; `data/` and `run/` are plumbing."""

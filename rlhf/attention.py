@@ -1,0 +1,125 @@
+"""Attention over a packed row, in which a token sees only its own prompt and answer.
+
+A row is a series of spans. A span attends causally to itself and, if it is a second answer, to
+the prefix that it shares with its example's first span:
+
+    | prompt  chosen | rejected | prompt  chosen | rejected |
+      ^^^^^^           seen too
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+GROUP_TOKENS = 128  # short examples attend together under one mask, to save calls
+DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
+
+
+@dataclass
+class Packing:
+    spans: list[tuple[int, int, int]]  # (the example's first row, shared tokens, own tokens)
+    device: torch.device
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return list(accumulate((own for _, _, own in self.spans), initial=0))
+
+    @cached_property
+    def groups(self) -> list[tuple[int, Tensor | None]]:
+        """Runs of whole examples: the size of each, and its additive mask if not just causal."""
+        cuts, previous = [0], 0
+        for end in [*sorted({first for first, _, _ in self.spans})[1:], self.starts[-1]]:
+            if end - cuts[-1] > GROUP_TOKENS and previous > cuts[-1]:
+                cuts.append(previous)
+            previous = end
+        ends = [*cuts[1:], self.starts[-1]]
+        return [(end - cut, self.mask(cut, end)) for cut, end in zip(cuts, ends, strict=True)]
+
+    def mask(self, begin: int, end: int) -> Tensor | None:
+        spans = [
+            (first - begin, shared, start - begin, own)
+            for (first, shared, own), start in zip(self.spans, self.starts, strict=False)
+            if begin <= start < end
+        ]
+        if len(spans) == 1 and end - begin > DIRECT_TOKENS:
+            return None
+        mask = torch.full((end - begin, end - begin), -torch.inf)
+        for first, shared, start, own in spans:
+            mask[start : start + own, first : first + shared] = 0
+            mask[start : start + own, start : start + own].triu_(1)
+        return mask.to(self.device)
+
+    @cached_property
+    def varlen(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        """For flash attention: the key rows of each span in turn, then offsets and maxima."""
+        rows: list[int] = []
+        q_lengths, k_lengths = [], []
+        for (first, shared, own), start in zip(self.spans, self.starts, strict=False):
+            if own:
+                rows += [*range(first, first + shared), *range(start, start + own)]
+                q_lengths.append(own)
+                k_lengths.append(shared + own)
+        offsets = [list(accumulate(lengths, initial=0)) for lengths in (q_lengths, k_lengths)]
+        cu_q, cu_k = torch.tensor(offsets, dtype=torch.int32, device=self.device)
+        return torch.tensor(rows, device=self.device), cu_q, cu_k, max(q_lengths), max(k_lengths)
+
+
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> Tensor:
+    """q [T, heads, D], and k and v [T, kv heads, D] → [T, heads, D]"""
+    if q.is_cuda and q.dtype == torch.bfloat16:
+        return flash_attention(q, k, v, packing, scale)
+    sizes, masks = zip(*packing.groups, strict=True)
+    groups = zip(q.split(sizes), k.split(sizes), v.split(sizes), masks, strict=True)
+    return torch.cat([masked_attention(*group, scale) for group in groups])
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> Tensor:
+    rows, *lengths = packing.varlen
+    # With more keys than queries the causal window is aligned at the end, which shows the prefix.
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": True}
+    return varlen_attn(q, k[rows], v[rows], *lengths, **options)  # type: ignore[arg-type,return-value]
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)  # [heads, L, D]
+    heads, length, _ = q.shape
+    if mask is not None and q.is_cpu and length <= DIRECT_TOKENS:
+        # On a CPU in bf16, two plain matrix products are three times as fast as torch's kernel.
+        q = q.reshape(len(k), -1, q.shape[-1])  # query heads that share a key head, end to end
+        mask = mask.to(q.dtype).repeat(heads // len(k), 1)
+        out = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(-1) @ v
+    else:
+        mask = None if mask is None else mask.to(q.dtype)
+        out = F.scaled_dot_product_attention(
+            q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
+    return out.reshape(heads, length, -1).transpose(0, 1)
+
+
+def register() -> str:
+    """Offer transformers an attention that is its own sdpa, unless a call brings a `packing`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    sdpa = AttentionInterface()["sdpa"]
+
+    def attention(
+        module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        if (packing := kwargs.get("packing")) is None:
+            return sdpa(module, q, k, v, *args, **kwargs)
+        for feature in ("softcap", "s_aux", "position_bias"):
+            if kwargs.get(feature) is not None:
+                raise NotImplementedError(f"its attention uses {feature}")
+        scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
+        q, k, v = (x.to(v.dtype).squeeze(0).transpose(0, 1) for x in (q, k, v))
+        return packed_attention(q, k, v, packing, scale)[None], None
+
+    AttentionInterface.register("packed", attention)
+    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+    return "packed"

@@ -1,0 +1,120 @@
+"""Examples of tokens, and the flat tensors that a model and a loss see of them."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rlhf.attention import Packing
+
+
+@dataclass
+class Sequence:
+    ids: list[int]
+    is_answer: list[bool]
+    # Where a template rewrites earlier turns, one conversation needs several sequences.
+    continues: bool = False
+
+    @staticmethod
+    def join(prompt: list[int], answer: list[int]) -> "Sequence":
+        return Sequence(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+
+
+@dataclass(eq=False)  # compared by identity, so that it can key a dict
+class Example:
+    """What `--batch_size` counts: one sequence, or a chosen and then a rejected one."""
+
+    sequences: list[Sequence]
+    rewards: list[float] = field(default_factory=list)  # ILQL's, one for each episode
+
+    @property
+    def n_answer_tokens(self) -> int:
+        return sum(sum(sequence.is_answer[1:]) for sequence in self.sequences)
+
+
+@dataclass
+class Batch:
+    """A micro-batch. N counts its scored tokens and S its sequences."""
+
+    examples: list[Example]
+    input_ids: Tensor  # [1, T] packed, or [S, T] padded on the right
+    position_ids: Tensor
+    packing: Packing | None
+    rows: Tensor  # [N] the rows of the flattened hidden states that predict a scored token
+    targets: Tensor  # [N] the tokens that they predict
+    is_answer: Tensor  # [N] false only for the prompt tokens of `score_prompt`
+    seq: Tensor  # [N] the sequence of each, from 0 to S − 1
+    n_sequences: int
+    rewards: Tensor  # [S], or empty
+
+    @property
+    def is_last(self) -> Tensor:
+        """[N] true at the last scored token of each sequence."""
+        return self.seq != torch.cat([self.seq[1:], self.seq.new_full((1,), -1)])
+
+    def answer_sum(self, x: Tensor) -> Tensor:
+        """[N] → [S]"""
+        return x.new_zeros(self.n_sequences).index_add(0, self.seq, x * self.is_answer)
+
+    def answer_mean(self, x: Tensor) -> Tensor:
+        """[N] → [S]"""
+        return self.answer_sum(x) / self.answer_sum(torch.ones_like(x))
+
+
+def count_answer_tokens(examples: list[Example]) -> int:
+    return sum(example.n_answer_tokens for example in examples)
+
+
+def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
+    """How many leading items the two share."""
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+def collate(
+    examples: list[Example], device: torch.device, *, packed: bool, score_prompt: bool = False
+) -> Batch:
+    """Lay examples out for one forward pass. This is the one place where labels shift.
+
+    Packed, all sequences share one row, and those of one example share their common prefix.
+    `score_prompt` also scores the prompt of each example's first sequence.
+    """
+    width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)
+    ids: list[int] = []
+    positions: list[int] = []
+    scored = []  # (row, target, is_answer, seq) of each scored token
+    spans, seq = [], -1
+    for example in examples:
+        first, first_row = example.sequences[0], len(ids)
+        for sequence in example.sequences:
+            inputs = sequence.ids[:-1]  # the last token predicts nothing
+            shared = 0
+            if packed and sequence is not first:
+                shared = common_prefix(inputs, first.ids[:-1])
+            own = inputs[shared:] if packed else inputs + [0] * (width - len(inputs))
+            rows = [*range(first_row, first_row + shared), *range(len(ids), len(ids) + len(own))]
+            spans.append((first_row, shared, len(own)))
+            ids += own
+            positions += range(shared, shared + len(own))
+
+            seq += not sequence.continues
+            for p in range(len(inputs)):  # the state at p predicts the token at p + 1
+                if sequence.is_answer[p + 1] or (score_prompt and sequence is first):
+                    scored.append((rows[p], sequence.ids[p + 1], sequence.is_answer[p + 1], seq))
+    if not examples:  # a rank without rows runs one unscored token, to take part in the backward
+        ids, positions, spans = [0], [0], [(0, 0, 1)]
+
+    shape = (1, -1) if packed else (-1, width)
+    columns = torch.tensor(scored, dtype=torch.long).view(-1, 4).T.contiguous().to(device)
+    return Batch(
+        examples=examples,
+        input_ids=torch.tensor(ids, device=device).view(shape),
+        position_ids=torch.tensor(positions, device=device).view(shape),
+        packing=Packing(spans, device) if packed else None,
+        rows=columns[0],
+        targets=columns[1],
+        is_answer=columns[2].bool(),
+        seq=columns[3],
+        n_sequences=seq + 1,
+        rewards=torch.tensor([r for example in examples for r in example.rewards], device=device),
+    )

@@ -1,0 +1,30 @@
+"""Keeping the policy near its start: the KL coefficient's controllers, and PPO's early stop."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class FixedKLController:
+    coef: float
+
+    def update(self, kl: float, batch_size: int) -> None:
+        """The coefficient stays as it is."""
+
+
+@dataclass
+class AdaptiveKLController:
+    """Ziegler et al. 2019, section 2.2: nudge the coefficient until the KL meets its target."""
+
+    coef: float
+    target: float
+    horizon: float
+
+    def update(self, kl: float, batch_size: int) -> None:
+        """`kl` is summed over each answer's tokens, then averaged over the batch."""
+        error = min(max(kl / self.target - 1, -0.2), 0.2)
+        self.coef *= 1 + error * batch_size / self.horizon
+
+
+def moved_too_far(policy_kl: float, target_kl: float) -> bool:
+    """Whether to drop a batch's remaining passes. `policy_kl` is a token's mean old − new logp."""
+    return policy_kl > 1.5 * target_kl

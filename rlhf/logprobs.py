@@ -1,0 +1,217 @@
+"""The fused log-prob operation: a vocabulary-wide head that never holds tokens × vocabulary.
+
+`plain_logprobs` says what it computes. `fused_logprobs` computes the same, one tile of logits at
+a time: forward keeps three numbers for each row of a tile, and backward makes the tile again and
+turns it into its own gradient. PyTorch does the matrix products. The row-wise work on a tile is
+done by `tile_forward` and `tile_backward` here, or on CUDA by their twins in `kernels.py`.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)  # exp2 is several times as fast as exp on some CPUs
+
+
+class Transform(NamedTuple):
+    """What happens to logits after the head: scale, then soft-cap (0: none), then temperature."""
+
+    scale: float = 1.0
+    softcap: float = 0.0
+    temperature: float = 1.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.softcap:
+            return torch.tanh(z * (self.scale / self.softcap)) * (self.softcap / self.temperature)
+        return z if self.scale == self.temperature else z * (self.scale / self.temperature)
+
+
+class Scores(NamedTuple):
+    picked: Tensor  # [N] the target's logit; on a Q head, Q(s, a)
+    logsumexp: Tensor  # [N]
+    entropy: Tensor | None  # [N] if it was asked for
+
+    @property
+    def logp(self) -> Tensor:
+        return self.picked - self.logsumexp
+
+
+def scores_from_logits(z: Tensor, targets: Tensor, entropy: bool) -> Scores:
+    picked, logsumexp = z.gather(1, targets[:, None]).squeeze(1), z.logsumexp(1)
+    return Scores(picked, logsumexp, logsumexp - (z.softmax(1) * z).sum(1) if entropy else None)
+
+
+def plain_logprobs(
+    hidden: Tensor,  # [N, H]
+    weight: Tensor,  # [V, H]
+    bias: Tensor | None,  # [V]
+    targets: Tensor,  # [N]
+    transform: Transform = Transform(),
+    entropy: bool = False,
+) -> Scores:
+    z = transform(F.linear(hidden, weight, bias))  # [N, V]: what the fused form avoids
+    return scores_from_logits(z, targets, entropy)
+
+
+def fused_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: Transform = Transform(),
+    entropy: bool = False,
+    tiling: "Tiling | None" = None,
+) -> Scores:
+    """`plain_logprobs`, with memory that does not grow with tokens × vocabulary."""
+    device = hidden.device
+    if torch.is_autocast_enabled(device.type):
+        hidden = hidden.to(torch.get_autocast_dtype(device.type))
+    tiling = tiling or choose_tiling(device)
+    picked, logsumexp, mean = Fused.apply(hidden, weight, bias, targets, transform, entropy, tiling)
+    return Scores(picked, logsumexp, logsumexp - mean if entropy else None)
+
+
+def tile_forward(
+    tile: Tensor, targets: Tensor, transform: Transform, entropy: bool, out: Tensor
+) -> None:
+    """Write to `out` [3, rows] the picked logit, logsumexp and expected logit within this tile.
+
+    `targets` count from the tile's first column. One that lies outside it picks 0.
+    """
+    z = transform(tile)
+    column = targets.clamp(0, z.shape[1] - 1)
+    out[0] = z.gather(1, column[:, None]).squeeze(1) * (column == targets)
+    top = z.amax(1, keepdim=True)
+    exp = (z - top if entropy else z.sub_(top)).mul_(LOG2_E).exp2_()
+    total = exp.sum(1)
+    out[1] = top.squeeze(1) + total.log()
+    if entropy:
+        out[2] = exp.mul_(z).sum(1) / total
+
+
+def tile_backward(
+    tile: Tensor, targets: Tensor, transform: Transform, entropy: bool, terms: Tensor
+) -> None:
+    """Overwrite the tile with its gradient.
+
+    `terms` [4, rows] holds logsumexp, a, b and c: ∂loss/∂z = a·onehot + softmax·(b + c·z).
+    """
+    scale, softcap, temperature = transform
+    logsumexp, a, b, c = terms[:, :, None]
+    z = transform(tile)
+    grad = (z - logsumexp if entropy or softcap else z.sub_(logsumexp)).mul_(LOG2_E).exp2_()
+    grad *= torch.addcmul(b, c, z) if entropy else b
+    column = targets.clamp(0, z.shape[1] - 1)
+    grad.scatter_add_(1, column[:, None], a * (column == targets)[:, None])
+    if softcap:
+        grad *= 1 - (z * (temperature / softcap)) ** 2  # tanh′ = 1 − tanh²
+    if scale != temperature:
+        grad *= scale / temperature
+    tile.copy_(grad)
+
+
+class Tiling(NamedTuple):
+    """The size of a tile, and who works on it. The defaults stay in a CPU's cache."""
+
+    rows: int = 1024
+    columns: int = 2048
+    forward: Callable[..., None] = tile_forward
+    backward: Callable[..., None] = tile_backward
+
+
+def slices(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+class Fused(torch.autograd.Function):
+    """(hidden, weight, bias) → (picked logit, logsumexp, expected logit), each [N]."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, weight, bias, targets, transform, entropy, tiling = inputs
+        blocks = slices(len(weight), tiling.columns)
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        parts = hidden.new_zeros(len(blocks), 3, len(hidden), dtype=wide)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for part, columns in zip(parts, blocks, strict=True):
+                w = weight[columns].to(hidden.dtype)  # no whole copy of the weight is ever made
+                b = None if bias is None else bias[columns].to(hidden.dtype)
+                for rows in slices(len(hidden), tiling.rows):
+                    tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
+                    tiling.forward(tile, local, transform, entropy, part[:, rows])
+        logsumexp = parts[:, 1].logsumexp(0)
+        mean = (torch.exp(parts[:, 1] - logsumexp) * parts[:, 2]).sum(0)
+
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, targets, logsumexp, mean)
+        ctx.transform, ctx.tiling = transform, tiling
+        return parts[:, 0].sum(0), logsumexp, mean
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, logsumexp, mean = ctx.saved_tensors
+        d_picked, d_lse, d_mean = (torch.zeros_like(mean) if g is None else g for g in grads)
+        # ∂mean/∂z = softmax·(1 + z − mean)
+        terms = torch.stack([logsumexp, d_picked, d_lse + d_mean * (1 - mean), d_mean])
+        entropy, tiling, wide = grads[2] is not None, ctx.tiling, mean.dtype
+
+        # Sums over tiles are kept in fp32, so that the tile size does not change their error.
+        _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        d_hidden = torch.zeros_like(hidden, dtype=wide)
+        new = torch.empty_like if len(hidden) else torch.zeros_like
+        d_weight = new(weight, dtype=wide) if needs_weight else None
+        d_bias = torch.zeros_like(bias, dtype=wide) if needs_bias else None
+        with torch.autocast(hidden.device.type, enabled=False):
+            for columns in slices(len(weight), tiling.columns):
+                w = weight[columns].to(hidden.dtype)
+                b = None if bias is None else bias[columns].to(hidden.dtype)
+                for rows in slices(len(hidden), tiling.rows):
+                    tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
+                    tiling.backward(tile, local, ctx.transform, entropy, terms[:, rows])
+                    d_hidden[rows].add_(tile @ w)
+                    if d_weight is not None:  # the first write spares a pass of zeros
+                        write = d_weight[columns].add_ if rows.start else d_weight[columns].copy_
+                        write(tile.T @ hidden[rows])
+                    if d_bias is not None:
+                        d_bias[columns].add_(tile.sum(0, dtype=wide))
+        return d_hidden, d_weight, d_bias, None, None, None, None
+
+
+@functools.cache
+def choose_tiling(device: torch.device) -> Tiling:
+    """Triton on CUDA, once it has agreed with PyTorch on this device; PyTorch elsewhere."""
+    if device.type == "cpu":
+        return Tiling()
+    large = Tiling(rows=4096, columns=16384)
+    return checked_triton(large, device) if device.type == "cuda" else large
+
+
+def checked_triton(fallback: Tiling, device: torch.device) -> Tiling:
+    def trial(tiling: Tiling) -> list[Tensor]:
+        rng = torch.Generator().manual_seed(0)
+        shapes = [(5, 16), (300, 16), (300,), (3, 5)]
+        *inputs, upstream = (torch.randn(shape, generator=rng).to(device) for shape in shapes)
+        hidden, weight, bias = (x.requires_grad_() for x in inputs)
+        targets = torch.tensor([0, 127, 128, 200, 299], device=device)
+        tiling = tiling._replace(rows=3, columns=128)
+        with torch.enable_grad():
+            options = (Transform(0.5, 4.0, 0.7), True, tiling)
+            outputs = torch.stack(Fused.apply(hidden, weight, bias, targets, *options))
+            return [outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+
+    try:
+        from rlhf import kernels
+
+        triton = fallback._replace(forward=kernels.tile_forward, backward=kernels.tile_backward)
+        torch.testing.assert_close(trial(triton), trial(fallback), rtol=1e-3, atol=1e-3)
+    except Exception as error:  # no Triton, no C compiler, or wrong numbers
+        warnings.warn(f"Using PyTorch, as the Triton kernels failed: {error}", stacklevel=2)
+        return fallback
+    return triton

@@ -1,0 +1,84 @@
+"""Scoring: a sequence classifier as a reward model, and the checks on a reward function."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlhf.batch import Batch, Example, Sequence
+from rlhf.messages import UserError
+from rlhf.model import Trunk
+
+
+class RewardModel(Trunk):
+    """Sequences → logits [S, labels], equal to the classifier's own on each sequence alone."""
+
+    def __init__(self, net: Any, dtype: torch.dtype, segments: bool = False) -> None:
+        super().__init__(net, dtype)
+        self.causal = hasattr(net, "score")  # a head on the last token; encoders have their own
+        self.segments = segments  # whether the answer is marked as a second segment
+        self.pad_id = getattr(net.config.get_text_config(), "pad_token_id", None)
+
+    def collate(self, examples: list[Example], score_prompt: bool = False) -> Any:
+        if self.causal:
+            return super().collate(
+                [Example([self.pooled(s) for s in e.sequences]) for e in examples]
+            )
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        width = max((len(sequence.ids) for sequence in sequences), default=0)
+
+        def padded(rows: list[list[Any]], fill: int) -> Tensor:
+            rows = [row + [fill] * (width - len(row)) for row in rows] or [[fill]]
+            return torch.tensor(rows, dtype=torch.long, device=self.device)
+
+        inputs = {
+            "input_ids": padded([s.ids for s in sequences], self.pad_id or 0),
+            "attention_mask": padded([[1] * len(s.ids) for s in sequences], int(not sequences)),
+        }
+        if self.segments:
+            inputs["token_type_ids"] = padded([s.is_answer for s in sequences], 0)
+        return inputs, len(sequences)
+
+    def pooled(self, sequence: Sequence) -> Sequence:
+        """A sequence whose one scored row is the last token that is not the pad id.
+
+        That is where transformers reads the score, so with pad = EOS a closing EOS is not read.
+        """
+        last = max((p for p, token in enumerate(sequence.ids) if token != self.pad_id), default=0)
+        return Sequence.join(sequence.ids[: last + 1], [0])
+
+    def forward(self, batch: Any) -> Tensor:
+        with self.autocast():
+            if isinstance(batch, Batch):
+                hidden = self.hidden(batch)
+            else:
+                inputs, n_sequences = batch  # a rank without rows runs one row and drops it
+                return self.net(**inputs).logits[:n_sequences].float()
+        return F.linear(hidden.float(), self.net.score.weight.float(), self.net.score.bias)
+
+
+def label_score(logits: Tensor, label: int, as_probability: bool) -> Tensor:
+    """[S, labels] → [S]: the only logit, or one label's log-odds against all the others."""
+    score = logits[:, label]
+    if logits.shape[1] > 1:
+        score = score - torch.cat([logits[:, :label], logits[:, label + 1 :]], 1).logsumexp(1)
+    return score.sigmoid() if as_probability else score
+
+
+def call_reward_fn(
+    fn: Callable[..., Any], prompts: list[str], completions: list[str], columns: dict[str, list]
+) -> list[float]:
+    result = fn(prompts=prompts, completions=completions, **columns)
+    try:
+        scores = [float(score) for score in result]
+    except (TypeError, ValueError):
+        scores = []
+    if len(scores) != len(prompts) or not all(map(math.isfinite, scores)):
+        raise UserError(
+            f"the reward function returned {result!r:.200} for {len(prompts)} completions. "
+            "It must return one finite number for each."
+        )
+    return scores

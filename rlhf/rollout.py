@@ -1,0 +1,84 @@
+"""From scored samples to what RL learns from: token rewards, advantages and minibatches.
+
+Tensors are flat, [N], over the answer tokens of all rollouts; `lengths` says where each ends.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.batch import Batch, Example
+
+
+def token_rewards(log_ratio: Tensor, scores: Tensor, lengths: list[int], kl_coef: float) -> Tensor:
+    """Every token pays for leaving the reference; an answer's last token earns its score."""
+    last = torch.tensor(lengths).cumsum(0) - 1
+    return (-kl_coef * log_ratio).index_add(0, last, scores)
+
+
+def episode_rewards(batch: Batch, mean: float, std: float) -> Tensor:
+    """ILQL's: an episode's last token earns its standardised reward, and the others nothing."""
+    return torch.where(batch.is_last, (batch.rewards[batch.seq] - mean) / (std + 2.2e-16), 0.0)
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimation (Schulman et al. 2015, arXiv 1506.02438)."""
+    advantages: list[float] = []
+    for r, v in zip(rewards.split(lengths), values.split(lengths), strict=True):
+        backwards, advantage, next_value = [], 0.0, 0.0  # nothing follows the last token
+        for reward, value in zip(reversed(r.tolist()), reversed(v.tolist()), strict=True):
+            delta = reward + gamma * next_value - value
+            advantage = delta + gamma * lam * advantage
+            backwards.append(advantage)
+            next_value = value
+        advantages += reversed(backwards)
+    return rewards.new_tensor(advantages)
+
+
+def whiten(x: Tensor) -> Tensor:
+    """Shift to mean 0 and scale to variance 1. A single value becomes 0."""
+    centred = x.double() - x.double().mean()  # in fp32, equal values would leave rounding noise
+    variance = centred.square().sum() / max(len(x) - 1, 1)
+    return (centred / torch.sqrt(variance + 1e-8)).to(x.dtype)
+
+
+def rollout_stats(scores: Tensor, logp: Tensor, ref_logp: Tensor) -> dict[str, float]:
+    """Means over a batch's answers, each summed over its tokens."""
+    n = len(scores)
+    return {
+        "env/reward_mean": scores.mean().item(),
+        "env/reward_std": scores.std().item() if n > 1 else 0.0,
+        "objective/kl": (logp - ref_logp).sum().item() / n,
+        "objective/entropy": -logp.sum().item() / n,
+        "response_length": len(logp) / n,
+        "tokens": len(logp),
+    }
+
+
+def explained_variance(squared_error: float, returns: Tensor) -> float:
+    """1 for a perfect value head, and 0 for one no better than a constant."""
+    variance = returns.var().item() if len(returns) > 1 else 0.0
+    return 1 - squared_error / variance if variance else 0.0
+
+
+class RolloutBuffer:
+    """Rollouts, with named [N] tensors over their answers. Every rank holds it all, on the CPU."""
+
+    def __init__(self, examples: list[Example], **tensors: Tensor) -> None:
+        self.examples, self.tensors = examples, tensors
+        lengths = [example.n_answer_tokens for example in examples]
+        self.tokens = dict(zip(examples, torch.arange(sum(lengths)).split(lengths), strict=True))
+
+    def minibatches(self, size: int, seed: list[int]) -> list[list[Example]]:
+        """One shuffled pass."""
+        order = np.random.RandomState(seed).permutation(len(self.examples))
+        shuffled = [self.examples[i] for i in order]
+        return [shuffled[start : start + size] for start in range(0, len(shuffled), size)]
+
+    def at(self, batch: Batch) -> SimpleNamespace:
+        """The tensors' entries for this batch's tokens, on its device."""
+        tokens = [t for example in batch.examples for t in self.tokens[example].tolist()]
+        device = batch.targets.device
+        return SimpleNamespace(**{name: x[tokens].to(device) for name, x in self.tensors.items()})
