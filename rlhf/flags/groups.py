@@ -1,0 +1,300 @@
+"""The shared flags, one dataclass for each group of `--help`. A script adds its own by subclassing.
+
+A subclass that only changes a default keeps the flag's help and checks.
+"""
+
+import importlib.util
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.messages import UserError, notice
+
+
+def flag(default: Any, help: str, **rules: Any) -> Any:
+    """A field that is a flag.
+
+    Rules: `aliases`; `choices`; the bounds `at_least`, `above`, `at_most` and `below`; `commas`,
+    for a list typed as a,b; `path`, which a config file may give relative to itself; and
+    `harmless`, for a flag that may change when a run resumes.
+    """
+    metadata = {"help": help, **rules}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def require(package: str, why: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UserError(f"{why} needs {package}. Install it with: pip install {package}")
+
+
+@dataclass
+class Flags:
+    given: frozenset[str] = frozenset()  # the names set on the command line or in the config
+
+    def check(self) -> None:
+        """Refuse contradictions and fill in what follows from other flags, before anything loads."""
+
+    def exclusive(self, *names: str) -> None:
+        used = [f"--{name}" for name in names if getattr(self, name)]
+        if len(used) > 1:
+            raise UserError(f"{' and '.join(used)} contradict each other. Give only one of them.")
+
+
+# fmt: off
+@dataclass
+class ModelFlags(Flags):
+    """model"""
+
+    model_name_or_path: str = flag("", "hub name, model folder or adapter folder",
+                                   aliases=["model_name"])
+    tokenizer_name_or_path: str | None = flag(None, "if not the model's own", harmless=True)
+    peft_path: str | None = flag(None, "a LoRA adapter to put on the model")
+    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where the hardware has it",
+                            choices=["auto", "bfloat16", "float16", "float32"])
+    device: str = flag("auto", "where to run", choices=["auto", "cpu", "cuda", "mps"],
+                       harmless=True)
+    load_in_8bit: bool = flag(False, "quantize frozen weights with bitsandbytes")
+    load_in_4bit: bool = flag(False, "the same, to NF4")
+    trust_remote_code: bool = flag(False, "run the model's own code", harmless=True)
+    cache_dir: str | None = flag(None, "for downloads and tokenized data", harmless=True)
+    template_name: str = flag("auto", "auto, none, alpaca, vicuna, hh, zephyr, chatml or a Jinja "
+                              "file", path=True, harmless=True)
+    max_length: int | None = flag(1024, "tokens in prompt + answer", at_least=2)
+    max_prompt_length: int | None = flag(None, "tokens that a cut prompt keeps; if unset, half of "
+                                         "--max_length", aliases=["max_source_length"], at_least=1)
+    rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names", commas=True,
+                                     harmless=True)
+    seed: int = flag(0, "decides the split, the batches and the samples", at_least=0, below=2**32)
+
+    def check(self) -> None:
+        super().check()
+        if not self.model_name_or_path:
+            raise UserError("no model. Give --model_name_or_path, or --config with one of recipes/.")
+        self.exclusive("load_in_8bit", "load_in_4bit")
+        if self.load_in_8bit or self.load_in_4bit:
+            require("bitsandbytes", "quantization")
+            require("accelerate", "quantization")
+        for pair in self.rename_columns:
+            if "=" not in pair:
+                raise UserError(f"--rename_columns takes OLD=NEW, not {pair!r}.")
+
+
+@dataclass
+class TuningFlags(ModelFlags):
+    """what trains, and how"""
+
+    use_peft: bool = flag(False, "train a LoRA adapter instead of every weight")
+    lora_rank: int = flag(8, "the rank of each update", at_least=1)
+    lora_alpha: float = flag(32.0, "updates are scaled by alpha / rank", above=0)
+    lora_dropout: float = flag(0.0, "on the adapter's input", at_least=0, below=1)
+    target_modules: list[str] = flag([], "layers to adapt; if unset, every linear layer of the "
+                                     "blocks", commas=True)
+    modules_to_save: list[str] = flag([], "modules to train whole beside the adapter", commas=True)
+    merge_lora: bool = flag(False, "save the merged model, not the adapter", harmless=True)
+    num_layers_unfrozen: int = flag(-1, "train only this many last blocks; -1: everything",
+                                    at_least=-1)
+    gradient_checkpointing: bool = flag(False, "recompute each block in backward, to save memory",
+                                        harmless=True)
+    fused_logprobs: bool = flag(True, "false: plain logits", harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        if self.torch_dtype == "float16":
+            raise UserError("float16 gradients underflow without loss scaling, which is not "
+                            "implemented. Train with --torch_dtype bfloat16 or float32.")
+        if self.use_peft and self.num_layers_unfrozen >= 0:
+            raise UserError("--use_peft and --num_layers_unfrozen both choose what trains. "
+                            "Give only one of them.")
+        for name in ("load_in_8bit", "load_in_4bit", "merge_lora"):
+            if getattr(self, name) and not self.use_peft:
+                raise UserError(f"--{name} works only with LoRA. Add --use_peft, or drop it.")
+        if not self.use_peft and (unused := sorted(self.given & set(ADAPTER_SHAPE))):
+            notice(f"--{', --'.join(unused)}: no effect without --use_peft")
+
+
+ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
+
+
+@dataclass
+class DataFlags(Flags):
+    """data"""
+
+    # A resumed run compares the tokens themselves, so the flags that name them may change.
+    dataset_name: str | None = flag(None, "a hub data set, or a data set folder",
+                                    aliases=["dataset", "data_name"], harmless=True)
+    dataset_config_name: str | None = flag(None, "its configuration", harmless=True)
+    train_file: str | None = flag(None, "a file, folder or glob", aliases=["train_file_dir"],
+                                  path=True, harmless=True)
+    validation_file: str | None = flag(None, "held-out rows", aliases=["validation_file_dir"],
+                                       path=True, harmless=True)
+    validation_split_percentage: float = flag(5.0, "rows held out if there are no others; 0: none",
+                                              at_least=0, below=100)
+    max_train_samples: int | None = flag(None, "train on only the first so many", at_least=1)
+    max_eval_samples: int | None = flag(None, "evaluate on at most so many", at_least=1)
+    preprocessing_num_workers: int = flag(1, "processes that tokenize", at_least=1, harmless=True)
+    preview: int = flag(0, "print so many examples as the model will see them, and exit",
+                        at_least=0, harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        self.exclusive("dataset_name", "train_file")
+        if not self.dataset_name and not self.train_file:
+            raise UserError("no data. Give --train_file or --dataset_name, or --config with one of "
+                            "recipes/.")
+
+
+@dataclass
+class OptimizerFlags(Flags):
+    """optimizer"""
+
+    batch_size: int = flag(0, "rows (a pair is one) in a step, over all ranks; if unset, the next "
+                           "two × ranks", at_least=1)
+    per_device_train_batch_size: int = flag(4, "rows on each rank", at_least=1, harmless=True)
+    gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, harmless=True)
+    micro_batch_tokens: int = flag(4096, "tokens in one forward pass: changes memory, never the "
+                                   "result", at_least=1, harmless=True)
+    max_steps: int | None = flag(None, "wins over --num_train_epochs", at_least=1, harmless=True)
+    num_train_epochs: float = flag(1.0, "passes over the data", above=0, harmless=True)
+    learning_rate: float = flag(1e-5, "of AdamW", at_least=0)
+    lr_scheduler_type: str = flag("constant", "after the warm-up",
+                                  choices=["constant", "linear", "cosine"])
+    warmup_steps: int = flag(0, "of linear rise", at_least=0)
+    weight_decay: float = flag(0.0, "on matrices, not on biases or norms", at_least=0)
+    adam_beta1: float = flag(0.9, "of AdamW", at_least=0, below=1)
+    adam_beta2: float = flag(0.999, "of AdamW", at_least=0, below=1)
+    max_grad_norm: float = flag(1.0, "clip the gradient to this; 0: off", at_least=0)
+    shard_optimizer: bool = flag(False, "divide AdamW's state over the ranks", harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        product = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
+        self.batch_size = self.batch_size or product
+        if "per_device_train_batch_size" in self.given and self.batch_size != product:
+            raise UserError(f"--batch_size is {self.batch_size}, but --per_device_train_batch_size "
+                            f"× accumulation × ranks is {product}. Give only one of them.")
+        if self.batch_size < world_size():
+            notice(f"a step has {self.batch_size} rows for {world_size()} ranks, so some will idle")
+
+
+@dataclass
+class RunFlags(Flags):
+    """run"""
+
+    output_dir: str = flag("", "if unset, a new folder in outputs/", harmless=True)
+    overwrite_output_dir: bool = flag(False, "replace an earlier result there", harmless=True)
+    resume: bool = flag(False, "from the newest whole checkpoint, or else the start", harmless=True)
+    save_steps: int = flag(0, "between checkpoints; 0: only when stopped", at_least=0,
+                           harmless=True)
+    save_total_limit: int | None = flag(None, "checkpoints to keep", at_least=1, harmless=True)
+    eval_steps: int = flag(0, "between evaluations; 0: only at the start and the end", at_least=0,
+                           harmless=True)
+    report_to: str = flag("none", "beside metrics.jsonl", choices=["none", "tensorboard", "wandb"],
+                          aliases=["log_with"], harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        if self.resume and not self.output_dir:
+            raise UserError("--resume needs the --output_dir of the run.")
+        if self.report_to != "none":
+            require(self.report_to, f"--report_to {self.report_to}")
+
+
+@dataclass
+class SamplingFlags(Flags):
+    """sampling"""
+
+    max_new_tokens: int = flag(256, "in a sample", aliases=["max_target_length"], at_least=1)
+    temperature: float = flag(1.0, "0: the most likely token", at_least=0)
+    top_k: int = flag(0, "0: off", at_least=0)
+    top_p: float = flag(1.0, "1: off", above=0, at_most=1)
+    stop_sequences: list[str] = flag([], "texts that end a sample")
+    sampling_batch_size: int = flag(32, "changes memory, never the result", at_least=1,
+                                    harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        if "" in self.stop_sequences:
+            raise UserError("an empty stop sequence would end every sample at once. Remove it.")
+
+
+@dataclass
+class RewardFlags(Flags):
+    """samples and their reward (PPO trains on the reward; the others report it)"""
+
+    eval_prompts_file: str | None = flag(None, "prompts to sample from, if not the held-out ones: "
+                                         "a file, or FILE.py:NAME of a function that returns rows",
+                                         path=True, harmless=True)
+    num_eval_prompts: int = flag(4, "prompts sampled in an evaluation; all those of a file, unless "
+                                 "this is given", at_least=0, harmless=True)
+    reward_model_name_or_path: str | None = flag(None, "a sequence classifier")
+    reward_label: str | None = flag(None, "score this label's log-odds")
+    reward_as_probability: bool = flag(False, "score its probability instead")
+    reward_input: str | None = flag(None, "what the reward model reads; if unset, as it was "
+                                    "trained here, else chat if it has a template, else pair",
+                                    choices=["pair", "text", "completion", "chat"])
+    reward_fn: str | None = flag(None, "FILE.py:NAME of fn(prompts, completions, **columns)",
+                                 path=True)
+    reward_over_reference: bool = flag(False, "subtract the score of the row's own answer")
+
+    def check(self) -> None:
+        super().check()
+        self.exclusive("reward_model_name_or_path", "reward_fn")
+        for name in ("reward_label", "reward_as_probability", "reward_input"):
+            if getattr(self, name) and not self.reward_model_name_or_path:
+                raise UserError(f"--{name} needs --reward_model_name_or_path. Add it, or drop this.")
+# fmt: on
+
+
+@dataclass
+class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, TuningFlags):
+    pass
+
+
+@dataclass
+class GenerativeFlags(RewardFlags, SamplingFlags, TrainingFlags):
+    """For scripts that train a language model, and so can sample from it."""
+
+
+@dataclass
+class RolloutFlags(GenerativeFlags):
+    """training on the model's own samples"""
+
+    mini_batch_size: int = flag(
+        0, "rollouts in an update, over all ranks; if unset, one for each", at_least=1
+    )
+
+    max_length: int | None = None
+    max_prompt_length: int | None = 256
+    validation_split_percentage: float = 1.0
+    num_eval_prompts: int = 256
+    gradient_accumulation_steps: int = flag(
+        1, "multiplies the batch and the minibatch", harmless=False
+    )
+
+    @property
+    def rollouts_per_update(self) -> int:
+        return self.mini_batch_size * self.gradient_accumulation_steps
+
+    def check(self) -> None:
+        super().check()
+        if not (self.reward_model_name_or_path or self.reward_fn or self.preview):
+            raise UserError("no reward. Give --reward_model_name_or_path or --reward_fn.")
+        if self.temperature == 0 or self.top_k or self.top_p < 1:
+            raise UserError(
+                "rollouts must come from the distribution that is trained, or the KL goes wrong. "
+                "Drop --top_k and --top_p, and keep --temperature above 0."
+            )
+        self.mini_batch_size = self.mini_batch_size or min(world_size(), self.batch_size)
+        if self.rollouts_per_update > self.batch_size:
+            raise UserError(
+                f"--mini_batch_size × --gradient_accumulation_steps is {self.rollouts_per_update}, "
+                f"more than --batch_size {self.batch_size}. Lower them, or raise that."
+            )
+        if self.rollouts_per_update < world_size():
+            notice(f"an update has {self.rollouts_per_update} rollouts, so some ranks will idle")

@@ -1,0 +1,189 @@
+"""Fill a dataclass of flags from its defaults, then a TOML file, then the command line."""
+
+import argparse
+import dataclasses
+import difflib
+import functools
+import inspect
+import math
+import operator
+import sys
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from rlhf.flags.groups import Flags
+from rlhf.messages import UserError, notice
+
+F = TypeVar("F", bound=Flags)
+
+DEMOS = Path(__file__).parent.parent / "demo"
+RETIRED = ["model_type", "device_map", "use_fast_tokenizer", "do_train", "do_eval"]
+RETIRED += ["overwrite_cache", "min_target_length", "optim"]
+BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+# A later source that gives one of these also clears what an earlier source said another way.
+DISPLACES = {
+    "num_train_epochs": ["max_steps"],
+    "batch_size": ["per_device_train_batch_size"],
+    "per_device_train_batch_size": ["batch_size"],
+    "train_file": ["dataset_name", "dataset_config_name"],
+    "dataset_name": ["train_file", "dataset_config_name"],
+    "model_name_or_path": ["tokenizer_name_or_path"],
+    "reward_model_name_or_path": ["reward_fn"],
+    "reward_fn": [
+        "reward_model_name_or_path",
+        "reward_label",
+        "reward_input",
+        "reward_as_probability",
+    ],
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def declared(cls: type) -> dict[str, tuple[type, dict[str, Any]]]:
+    """Each flag's group and rules, from the class that first declared it."""
+    found: dict[str, tuple[type, dict[str, Any]]] = {}
+    for base in reversed(cls.__mro__):
+        for name in inspect.get_annotations(base):
+            if name != "given" and dataclasses.is_dataclass(base):
+                rules = dict(base.__dataclass_fields__[name].metadata)
+                group, inherited = found.get(name, (base, {}))
+                found[name] = (group, inherited | rules)
+    return found
+
+
+def convert(kind: type, rules: dict[str, Any], text: str) -> Any:
+    if kind is bool:
+        if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+            raise argparse.ArgumentTypeError(f"takes true or false, not {text!r}")
+        return text.lower() in ("true", "1", "yes")
+    try:
+        value = kind(text)
+    except ValueError:
+        expected = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"takes {expected}, not {text!r}") from None
+    if kind is float and not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"must be finite, not {text}")
+    for rule, holds in BOUNDS.items():
+        if rule in rules and not holds(value, rules[rule]):
+            bound = f"{rule.replace('_', ' ')} {rules[rule]}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
+    return value
+
+
+def build_parser(cls: type) -> Parser:
+    parser = Parser(
+        description=inspect.getdoc(sys.modules.get(cls.__module__)),
+        usage="%(prog)s [--config FILE.toml] [--flag VALUE ...]",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", help="a TOML file of flags, or demo; flags override it")
+    for name in RETIRED:
+        parser.add_argument(f"--{name}", nargs="?", help=argparse.SUPPRESS)
+    groups: dict[type, Any] = {}
+    defaults, hints = cls(), typing.get_type_hints(cls)
+    for name, (group, rules) in declared(cls).items():
+        if group not in groups:
+            groups[group] = parser.add_argument_group(inspect.getdoc(group))
+        kind = (typing.get_args(hints[name]) or [hints[name]])[0]  # list[X], X | None or X
+        options: dict[str, Any] = {
+            "metavar": {int: "N", float: "X", bool: "BOOL"}.get(kind, "TEXT")
+        }
+        if typing.get_origin(hints[name]) is list:
+            options["nargs"] = "*"
+        if kind is bool:
+            options |= {"nargs": "?", "const": True}
+        if "choices" in rules:
+            options = {"choices": rules["choices"]}
+        default = getattr(defaults, name)
+        unset = default in (None, "", []) or (default == 0 and rules.get("at_least") == 1)
+        text = f"{rules.get('help', '')} (default: {'unset' if unset else default})"
+        spellings = [f"--{spelling}" for spelling in [name, *rules.get("aliases", [])]]
+        groups[group].add_argument(
+            *spellings,
+            type=functools.partial(convert, kind, rules),
+            help=text.replace("%", "%%"),
+            **options,
+        )
+    return parser
+
+
+def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:
+    known, spelt = list(parser._option_string_actions), []
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name.startswith("--") and name[2:3].isalpha():
+            name = "--" + name[2:].replace("-", "_")
+            if name not in known:
+                nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+                raise UserError(f"unknown flag {name}. Did you mean {nearest}? See --help.")
+        spelt.append(name + equals + value)
+    return vars(parser.parse_args(spelt))
+
+
+def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read --config {path}: {error}. Give a TOML file.") from None
+    words = []
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise UserError(f"{path} has a table [{key}]. Write every flag at the top level.")
+        words += [f"--{key}", *map(str, value)] if isinstance(value, list) else [f"--{key}={value}"]
+    try:
+        settings = read_words(parser, words)
+    except UserError as error:
+        raise UserError(f"in {path}: {error}") from None
+    for name, (_, rules) in declared(cls).items():
+        if rules.get("path") and name in settings:
+            if (path.parent / settings[name].rsplit(":", 1)[0]).exists():
+                settings[name] = str(path.parent / settings[name])
+    return settings
+
+
+def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
+    """`demo` names the bundled settings that an empty command line, or `--config demo`, runs."""
+    parser = build_parser(cls)
+    typed = read_words(parser, ["--config", "demo"] if demo and not argv else argv)
+    config, from_file = typed.pop("config", None), {}
+    if demo and config == "demo":
+        config = DEMOS / f"{demo}.toml"
+        notice(f"running the demo, {config}. See --help to train on your own data.")
+    if config:
+        from_file = read_config(parser, cls, Path(config))
+
+    settings: dict[str, Any] = {}
+    for source in (from_file, typed):
+        for name in source.keys() & DISPLACES.keys():
+            settings = {key: value for key, value in settings.items() if key not in DISPLACES[name]}
+        settings |= source
+    if "num_train_epochs" in settings:
+        settings.setdefault("max_steps", None)
+
+    if settings.get("optim", "adamw_torch") not in ("adamw_torch", "adamw_torch_fused"):
+        raise UserError(
+            f"--optim {settings['optim']}: the optimizer is always AdamW. Drop the flag."
+        )
+    for name in RETIRED:
+        if settings.pop(name, False) is not False:
+            notice(f"--{name} is accepted for old command lines and has no effect")
+    for name, (_, rules) in declared(cls).items():
+        if rules.get("commas") and name in settings:
+            settings[name] = [p.strip() for p in ",".join(settings[name]).split(",") if p.strip()]
+    settings.pop("config", None)
+    args = cls(given=frozenset(settings), **settings)
+    args.check()
+    return args

@@ -1,0 +1,122 @@
+"""What can be known of a model without its weights: where it is, its config and its tokenizer."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.flags.groups import ModelFlags
+from rlhf.messages import UserError, first_line
+
+FORMAT = 1  # of everything that a run stores
+CARD = "rlhf.json"  # beside a saved model: what this project must remember about it
+NO_LIMIT = 2**31
+
+
+def read_json(path: Path | str) -> Any:
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def check_format(stored: dict[str, Any], where: Path | str) -> None:
+    if stored.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{where} has format {stored['format']}. Open it with a newer plain-rlhf.")
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn a library's failure to load into one line."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        remedy = "Check the name or folder and, for the hub, the connection and your login."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust its code, add --trust_remote_code."
+        raise UserError(f"cannot load {what}: {first_line(error)}. {remedy}") from None
+
+
+@dataclass
+class Source:
+    name: str  # as the user gave it
+    base: str  # the model with the whole weights
+    adapter: str | None
+    options: dict[str, Any]  # for every from_pretrained
+
+    @staticmethod
+    def find(args: ModelFlags, name: str, adapter: str | None = None) -> "Source":
+        import transformers
+
+        transformers.logging.set_verbosity_error()  # what matters in its load report is checked
+        transformers.logging.disable_progress_bar()
+        options = {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
+        for path in filter(None, (name, adapter)):
+            if (path.startswith((".", "~")) or Path(path).is_absolute()) and not Path(
+                path
+            ).is_dir():
+                raise UserError(f"there is no model folder {path}. Give a folder or a hub name.")
+        source = Source(name, name, adapter, options)
+        if config := source.file("adapter_config.json", name):
+            if adapter:
+                raise UserError(f"{name} is already an adapter. Drop --peft_path.")
+            with loading(f"the adapter {name}"):
+                source.base, source.adapter = read_json(config).get("base_model_name_or_path"), name
+            if not source.base:
+                raise UserError(f"{name} names no base model. Give that, and this as --peft_path.")
+        elif adapter and not source.file("adapter_config.json", adapter):
+            raise UserError(
+                f"{adapter} has no adapter_config.json. Give an adapter as --peft_path."
+            )
+        return source
+
+    @staticmethod
+    def of(args: ModelFlags) -> "Source":
+        return Source.find(args, args.model_name_or_path, args.peft_path)
+
+    def file(self, filename: str, where: str | None = None) -> str | None:
+        """The local path of one of its files, downloaded if need be, or None if there is none."""
+        from transformers.utils import cached_file
+
+        where = where or self.adapter or self.base
+        with loading(f"the model {where}"):
+            return cached_file(
+                where,
+                filename,
+                cache_dir=self.options["cache_dir"],
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+
+    def card(self) -> dict[str, Any]:
+        card = read_json(path) if (path := self.file(CARD)) else {}
+        check_format(card, self.name)
+        return card
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with loading(f"the model {self.base}"):
+            return AutoConfig.from_pretrained(self.base, **self.options)
+
+    def tokenizer(self, name: str | None = None) -> Any:
+        from transformers import AutoTokenizer
+
+        name = name or (self.adapter if self.file("tokenizer_config.json") else None) or self.base
+        with loading(f"the tokenizer of {name}"):
+            tokenizer = AutoTokenizer.from_pretrained(name, **self.options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{name} holds no tokenizer. Give --tokenizer_name_or_path.")
+        return tokenizer
+
+
+def position_limit(config: Any, tokenizer: Any) -> int:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or NO_LIMIT
+    # RoBERTa and its kin spend two of their positions on an offset, which only the tokenizer knows.
+    return min(limit, tokenizer.model_max_length) if tokenizer.cls_token else limit
