@@ -1,0 +1,230 @@
+"""The data of one run: prepared, split, previewed, and served in batches."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rlhf.batch import Example, Sequence
+from rlhf.data import sources
+from rlhf.data.layouts import Columns, Skip
+from rlhf.data.prompts import read_prompts
+from rlhf.data.scoring import RewardEncoder
+from rlhf.data.setup import fit_lengths, make_encoder, native_form
+from rlhf.data.store import Job, Store
+from rlhf.data.tokens import Encoder, Prompt
+from rlhf.flags.groups import GenerativeFlags, TrainingFlags
+from rlhf.messages import UserError, notice, say
+from rlhf.pretrained.source import Source, position_limit
+
+Kind = Literal["answers", "pairs", "rewarded", "prompts", "comparisons"]
+
+
+@functools.lru_cache(maxsize=2)
+def shuffled(n: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(n)  # numpy keeps this stream fixed
+
+
+@dataclass
+class Data:
+    args: TrainingFlags
+    kind: Kind
+    encoder: Encoder
+    card: dict[str, Any]  # what a saved model must remember of its data
+    train_store: Store
+    train: np.ndarray  # indices into the store
+    eval_store: Store
+    eval: np.ndarray
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.encoder.typed.tokenizer
+
+    @property
+    def end_id(self) -> int:
+        return (self.encoder.chat if self.card["chat"] else self.encoder.typed).end_id
+
+    @property
+    def total_steps(self) -> int:
+        per_epoch = math.ceil(len(self.train) / self.args.batch_size)
+        return self.args.max_steps or math.ceil(self.args.num_train_epochs * per_epoch)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.train_store.report.fingerprint}:{len(self.train)}"
+
+    def examples(self, step: int) -> list[Example]:
+        """A step's examples, a pure function of (seed, step). An epoch's last step may be short."""
+        size = self.args.batch_size
+        epoch, index = divmod(step - 1, math.ceil(len(self.train) / size))
+        order = shuffled(len(self.train), self.args.seed, epoch)[index * size : (index + 1) * size]
+        return [self.train_store[i].example for i in self.train[order]]
+
+    def prompts(self, step: int) -> list[Prompt]:
+        """A step's prompts. There are always `batch_size` of them: one epoch runs into the next."""
+        size, n = self.args.batch_size, len(self.train)
+        draws = range((step - 1) * size, step * size)
+        order = [shuffled(n, self.args.seed, draw // n)[draw % n] for draw in draws]
+        return [self.encoder.as_prompt(self.train_store[i]) for i in self.train[order]]
+
+    def held_out(self) -> list[Example]:
+        return [self.eval_store[i].example for i in self.eval]
+
+    def train_rewards(self) -> torch.Tensor:
+        rewards = self.train_store.table["rewards"].take(self.train).combine_chunks().flatten()
+        return torch.tensor(rewards.to_numpy())
+
+    @functools.cached_property
+    def eval_prompts(self) -> list[Prompt]:
+        """Those of `--eval_prompts_file`; else the held-out rows'; else the training rows'."""
+        args = self.args
+        assert isinstance(args, GenerativeFlags)
+        encoder = dataclasses.replace(self.encoder, wrap_strings=self.card["chat"])
+        if args.eval_prompts_file:
+            prompts = read_prompts(args.eval_prompts_file, encoder, args.rename_columns)
+            return prompts[: args.num_eval_prompts if "num_eval_prompts" in args.given else None]
+        store, indices = (
+            (self.eval_store, self.eval) if len(self.eval) else (self.train_store, self.train)
+        )
+        items = [store[i] for i in indices[: args.num_eval_prompts]]
+        if self.kind == "prompts":
+            return [self.encoder.as_prompt(item) for item in items]
+        prompts = []
+        for record in (item.record for item in items):
+            encoder = dataclasses.replace(self.encoder, wrap_strings=self.encoder.uses_chat(record))
+            if record.form == "text":  # there is no prompt, so the model continues the opening
+                record.turns[1]["content"] = " ".join(record.turns[1]["content"].split()[:4])
+            try:
+                prompts.append(encoder.as_prompt(encoder.last_prompt(record)))
+            except Skip as reason:
+                notice(f"no sample for one held-out row: {reason}")
+        return prompts
+
+
+def hold_out(store: Store, percentage: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split by the rows of the file, so that a conversation's prompts stay together."""
+    numbers = store.row_numbers()
+    rows = np.unique(numbers)
+    count = min(math.ceil(len(rows) * percentage / 100), len(rows) - 1)
+    held = np.isin(numbers, np.random.RandomState(seed).permutation(rows)[:count])
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def marked(sequence: Sequence, tokenizer: Any) -> str:
+    """The text of a sequence, with its trained spans in ⟦ ⟧."""
+    text, end = "", 0
+    for trained, run in itertools.groupby(sequence.is_answer):
+        # A piece decoded alone could lose its leading space, so decode from the start.
+        before = len(tokenizer.decode(sequence.ids[:end]))
+        end += len(list(run))
+        piece = tokenizer.decode(sequence.ids[:end])[before:]
+        piece = piece.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
+        text += f"⟦{piece}⟧" if trained else piece
+    return text
+
+
+def preview(store: Store, count: int, kind: Kind, tokenizer: Any) -> None:
+    numbers = store.row_numbers()
+    for index in range(min(count, len(store))):
+        example = store[index].example
+        is_pair = len(example.sequences) == 2 and not example.sequences[1].continues
+        for i, sequence in enumerate(example.sequences):
+            notes = [f"row {numbers[index]}", f"{len(sequence.ids)} tokens"]
+            notes += [("chosen", "rejected")[i]] if is_pair else []
+            notes += [f"reward {example.rewards[i * is_pair]:g}"] if example.rewards else []
+            say(f"--- example {index + 1}: {', '.join(notes)}")
+            shown = Sequence.join([], sequence.ids) if kind == "prompts" else sequence
+            say(marked(shown, tokenizer))
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    home = os.environ.get("HF_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"
+    )
+    return Path(cache_dir or home).expanduser() / "plain-rlhf"
+
+
+def load_data(args: TrainingFlags, kind: Kind) -> Data:
+    """Prepare the data as one kind of script needs it, and settle `args`' lengths.
+
+    answers: one sequence a row; pairs: chosen and rejected; rewarded: either, with rewards;
+    prompts: to generate from; comparisons: pairs as a reward model reads them.
+    With `--preview`, this prints examples and ends the program.
+    """
+    columns = Columns.of(args.rename_columns, getattr(args, "reward_column", "reward"))
+    rows, held_rows = find_rows(args, columns)
+    source = Source.of(args)
+    config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
+    if kind != "comparisons" and tokenizer.eos_token_id is None:
+        raise UserError("the tokenizer has no end token. Give a causal language model's.")
+    fit_lengths(args, position_limit(config, tokenizer), trains_on_samples=kind == "prompts")
+    native = native_form(rows, columns)
+    lengths = (args.max_length or 0, args.max_prompt_length or 0)
+    encoder = make_encoder(tokenizer, args.template_name, native, *lengths)
+    encoder.reward_column = columns.reward
+
+    card: dict[str, Any] = {}
+    if kind == "comparisons":
+        plain = "pair" if tokenizer.cls_token else "text"
+        default = "chat" if native or encoder.wrap_strings else plain
+        card["reward_input"] = getattr(args, "reward_input", None) or default
+        job = Job(columns, RewardEncoder(encoder, card["reward_input"]).pairs)
+    else:
+        job = Job(columns, getattr(encoder, kind))
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    templates = (encoder.typed.source, encoder.chat.source, encoder.wrap_strings)
+    settings = str(
+        [kind, card, columns, lengths, templates, tokenizer.special_tokens_map, vocabulary]
+    )
+    where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
+
+    store = eval_store = Store(rows, job, settings, *where)
+    if args.preview:
+        preview(store, args.preview, kind, tokenizer)
+    say(str(store.report))
+    if (
+        store.report.glued > store.report.used / 2
+        and not encoder.wrap_strings
+        and kind != "prompts"
+    ):
+        notice(
+            "prompts and answers are joined as typed, with no space. --template_name makes them turns."
+        )
+    if held_rows:
+        eval_store = Store(held_rows, job, settings, *where)
+        say(f"held-out {eval_store.report}")
+        train, held = np.arange(len(store)), np.arange(len(eval_store))
+    else:
+        train, held = hold_out(store, args.validation_split_percentage, args.seed)
+    train, held = train[: args.max_train_samples], held[: args.max_eval_samples]
+    say(f"examples: {len(train)} to train on, {len(held)} held out")
+    if args.preview:
+        raise SystemExit(0)
+
+    chat = store.report.chat > 0 and args.template_name != "none"
+    card["chat"] = chat or encoder.wrap_strings or card.get("reward_input") == "chat"
+    if card["chat"]:
+        tokenizer.chat_template = encoder.chat.source
+    data = Data(args, kind, encoder, card, store, train, eval_store, held)
+    if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
+        raise UserError("every row has the same reward, so none is better. Check --reward_column.")
+    return data
+
+
+def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sources.Rows | None]:
+    name, held = args.train_file or args.dataset_name or "", None
+    if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
+        rows, held = sources.from_dataset(name, args.dataset_config_name, args.cache_dir)
+    else:
+        rows = sources.from_files(name, columns.is_known)
+    if args.validation_file:
+        return rows, sources.from_files(args.validation_file, columns.is_known)
+    return rows, held if args.validation_split_percentage else None

@@ -1,0 +1,201 @@
+"""Read JSON, JSON Lines, CSV, TSV, Parquet and plain text as a stream of (place, row)."""
+
+import csv
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from rlhf.data.decoding import CHUNK, open_bytes, open_text
+from rlhf.messages import UserError, first_line
+
+MAX_ROW_CHARACTERS = 2**24
+MAX_DEPTH = 64
+HEADER_WITHIN = 30  # lines
+WRAPPERS = {"data", "rows", "records", "items", "examples", "train"}  # {"data": [rows]}
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
+
+Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+class Decimal(float):
+    """A JSON number that remembers how it was written: as an answer, 1.50 is not 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Decimal":
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def too_large(path: Path, place: str) -> UserError:
+    limit = f"{MAX_ROW_CHARACTERS:,} characters"
+    return UserError(f"{path}, {place}: a row is over {limit}. Split it, or remove it.")
+
+
+def too_deep(path: Path, place: str) -> UserError:
+    return UserError(
+        f"{path}, {place}: a row is nested over {MAX_DEPTH} deep. Flatten or remove it."
+    )
+
+
+def check_size(row: Any, path: Path, place: str) -> None:
+    level, size = [row], 0
+    for _ in range(MAX_DEPTH + 1):
+        size += sum(len(x) for x in level if isinstance(x, str))
+        if size > MAX_ROW_CHARACTERS:
+            raise too_large(path, place)
+        nested = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        if not nested:
+            return
+        level = list(itertools.chain(*nested))
+    raise too_deep(path, place)
+
+
+def json_values(file: IO[str], path: Path) -> Rows:
+    """Values one after another, or inside arrays: JSON and JSON Lines, under either name."""
+    decode = json.JSONDecoder(parse_float=Decimal).raw_decode
+    text, at, line, in_array, ended = "", 0, 1, False, False
+    while True:
+        start = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if text[at : at + 1] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            value, end = decode(text, at)
+        except RecursionError:
+            raise too_deep(path, f"line {line}") from None
+        except ValueError as error:
+            # No token spans lines, so only a fault in the last line can be for want of more text.
+            if not ended and text.find("\n", getattr(error, "pos", 0)) < 0:
+                if len(text) - at > MAX_ROW_CHARACTERS:
+                    raise too_large(path, f"line {line}") from None
+                more = file.read(max(CHUNK, len(text) - at))
+                text, at, ended = text[at:] + more, 0, not more
+                continue
+            if at == len(text) and not in_array:
+                return
+            fault = getattr(error, "msg", error) if at < len(text) else "the array is never closed"
+            fault_line = line + text.count("\n", at, getattr(error, "pos", at))
+            fault = f"{fault}, at line {fault_line}" if fault_line != line else fault
+            raise UserError(
+                f"{path}, line {line}: this row is not valid JSON ({fault}). Mend it or remove it."
+            ) from None
+        yield f"line {line}", value
+        line, at = line + text.count("\n", at, end), end
+
+
+def read_json(file: IO[str], path: Path) -> Rows:
+    for place, value in json_values(file, path):
+        keys = WRAPPERS & value.keys() if isinstance(value, dict) else set()
+        inner = value[keys.pop()] if len(keys) == 1 else None
+        alone = inner and all(x is inner or not isinstance(x, list) for x in value.values())
+        if alone and place == "line 1" and isinstance(inner, list) and isinstance(inner[0], dict):
+            yield from ((f"item {i}", row) for i, row in enumerate(inner, 1))
+        else:
+            yield place, {"text": value} if isinstance(value, str) else value
+
+
+def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(path, f"line {number}")
+        yield line
+
+
+def read_text(file: IO[str], path: Path) -> Rows:
+    for number, line in enumerate(lines_of(file, path), 1):
+        if line.strip():
+            yield f"line {number}", {"text": line.removesuffix("\n")}
+
+
+def find_header(lines: list[str], is_known: Callable[[str], bool]) -> tuple[int, str]:
+    """The line and delimiter that give the most known column names; titles may stand above."""
+
+    def rank(choice: tuple[int, str]) -> tuple[int, int, int]:
+        index, delimiter = choice
+        cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
+        return len({cell for cell in cells if is_known(cell)}), -index, len(cells)
+
+    filled = [i for i, line in enumerate(lines) if line.strip(",;\t| \n") and line[:4] != "sep="]
+    # With one column nothing divides a line, and a bare comma is part of the text.
+    return max(itertools.product(filled, "\x1f,;\t|"), key=rank, default=(0, ","))
+
+
+def read_table(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = lines_of(file, path)
+    top = list(itertools.islice(lines, HEADER_WITHIN))
+    skipped, delimiter = find_header(top, is_known)
+    padded = bool(top) and all(c.startswith(" ") for c in top[skipped].split(delimiter)[1:] or [""])
+    rest = itertools.chain(top[skipped:], lines)
+    reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=padded)
+    header: list[str] = []
+    while True:
+        place = f"line {skipped + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(path, place) from None
+            raise UserError(
+                f"{path}, {place}: a quoted cell does not end properly ({error}). "
+                'Put the whole cell in quotes, and write a quote inside it as "".'
+            ) from None
+        if cells is None:
+            return
+        if not header:
+            header = cells
+            if twice := [name for name in header if is_known(name) and header.count(name) > 1]:
+                raise UserError(f"{path}, {place}: two columns are named {twice[0]}. Rename one.")
+        elif "".join(cells[len(header) :]).strip():
+            raise UserError(
+                f"{path}, {place}: {len(cells)} cells under {len(header)} column names. "
+                f"Put quotes round any cell that holds {delimiter!r}."
+            )
+        elif "".join(cells).strip():
+            yield place, dict(itertools.zip_longest(header, cells[: len(header)]))
+
+
+def read_parquet(path: Path) -> Rows:
+    import pyarrow.parquet as pq
+
+    with open_bytes(path) as file:
+        batches = pq.ParquetFile(file).iter_batches(batch_size=256)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, is_known: Callable[[str], bool]) -> Rows:
+    """`is_known` tells the column names that mean something, by which a header is found."""
+    suffix = suffix_of(path)
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")
+    try:
+        if suffix == ".parquet":
+            yield from read_parquet(path)
+            return
+        with open_text(path) as file:
+            if suffix in (".csv", ".tsv"):
+                yield from read_table(file, path, is_known)
+            else:
+                yield from (read_text if suffix == ".txt" else read_json)(file, path)
+    except UnicodeError as error:
+        raise UserError(f"cannot decode {path}: {first_line(error)}. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, ValueError) as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}. Is the file whole?") from None

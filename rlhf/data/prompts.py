@@ -1,0 +1,58 @@
+"""Prompts that are not training data: those of an evaluation, of `sample.py`, or of a chat."""
+
+from rlhf.data import sources
+from rlhf.data.layouts import Columns, Record, Skip, Turn, recognise
+from rlhf.data.setup import fit_lengths, make_encoder
+from rlhf.data.tokens import Encoder, Prompt
+from rlhf.flags.groups import ModelFlags, SamplingFlags
+from rlhf.messages import UserError, notice
+from rlhf.pretrained.source import Source, position_limit
+
+
+def prompt_encoder(args: ModelFlags) -> Encoder:
+    """An encoder that prompts a saved model as it was trained. Settles `args`' lengths and stops."""
+    source = Source.of(args)
+    config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
+    card = source.card()
+    fit_lengths(args, position_limit(config, tokenizer))
+    if isinstance(args, SamplingFlags) and "stop_sequences" not in args.given:
+        args.stop_sequences = card.get("stop_sequences", [])
+    lengths = (args.max_length or 0, args.max_prompt_length or 0)
+    encoder = make_encoder(tokenizer, args.template_name, None, *lengths)
+    if args.template_name == "auto":
+        encoder.wrap_strings = card.get("chat", bool(tokenizer.chat_template))
+    return encoder
+
+
+def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
+    try:
+        item = encoder.last_prompt(Record(turns, "vicuna" if encoder.wrap_strings else "strings"))
+    except Skip as reason:
+        raise UserError(f"cannot use this prompt: {reason}.") from None
+    if item.was_cut:
+        notice(
+            f"the prompt is cut to its last {encoder.max_prompt_length} tokens (--max_prompt_length)"
+        )
+    return encoder.as_prompt(item)
+
+
+def read_prompts(spec: str, encoder: Encoder, renames: list[str]) -> list[Prompt]:
+    """One prompt for each row of a file or function, in order: a conversation's last."""
+    columns = Columns.of(renames)
+    if spec.rpartition(":")[0].endswith(".py"):
+        rows = sources.from_function(spec, "the prompts")
+    else:
+        rows = sources.from_files(spec, columns.is_known)
+    items = []
+    for place, row in rows.read():
+        try:
+            items.append(encoder.last_prompt(recognise(columns.rename(row))))
+        except (Skip, UserError) as reason:
+            raise UserError(f"{place} gives no prompt: {reason}. Mend it or remove it.") from None
+    if not items:
+        raise UserError(f"{spec} is empty. Give a file with prompts.")
+    if n_cut := sum(item.was_cut for item in items):
+        notice(
+            f"{n_cut} prompts of {spec} are cut to --max_prompt_length {encoder.max_prompt_length}"
+        )
+    return [encoder.as_prompt(item) for item in items]

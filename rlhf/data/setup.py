@@ -1,0 +1,69 @@
+"""Settle the lengths and the template, from the flags, the model and the first rows."""
+
+import itertools
+from typing import Any
+
+from rlhf.data.layouts import Columns, Skip, recognise
+from rlhf.data.sources import Rows
+from rlhf.data.templates import Template, template_source
+from rlhf.data.tokens import Encoder
+from rlhf.flags.groups import ModelFlags, SamplingFlags
+from rlhf.messages import UserError
+
+
+def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -> None:
+    """Shrink default lengths to the model's `limit`, in place; refuse those that the user gave."""
+    for name in ("max_length", "max_prompt_length", "max_new_tokens"):
+        if name in args.given and getattr(args, name) > limit - (name != "max_length"):
+            raise UserError(
+                f"--{name} {getattr(args, name)} does not fit the model's {limit} positions. Lower it."
+            )
+    length = args.max_length = min(args.max_length or limit, limit)
+    if "max_prompt_length" not in args.given:
+        args.max_prompt_length = min(args.max_prompt_length or length, length // 2)
+    prompt = args.max_prompt_length or 1
+    if prompt >= length:
+        raise UserError(
+            f"--max_prompt_length {prompt} leaves no room in --max_length {length}. Lower it, or raise that."
+        )
+    if not isinstance(args, SamplingFlags):
+        return
+    room = length if trains_on_samples else limit
+    if prompt + args.max_new_tokens > room:
+        if "max_new_tokens" not in args.given:
+            args.max_new_tokens = room - prompt
+        elif "max_prompt_length" not in args.given and args.max_new_tokens < room:
+            args.max_prompt_length = room - args.max_new_tokens
+        else:
+            raise UserError(
+                f"--max_prompt_length {prompt} + --max_new_tokens {args.max_new_tokens} is more "
+                f"than the {room} tokens that a sequence may have. Lower one of them."
+            )
+    if trains_on_samples:
+        args.max_length = (args.max_prompt_length or 0) + args.max_new_tokens
+
+
+def native_form(rows: Rows, columns: Columns) -> str | None:
+    """The form of the first conversation among the first rows. One template serves a whole run."""
+    for _, row in itertools.islice(rows.read(), 1000):
+        try:
+            form = recognise(columns.rename(row)).form
+        except (Skip, UserError):  # the full pass counts or reports it, with its place
+            continue
+        if form not in ("text", "strings"):
+            return form
+    return None
+
+
+def make_encoder(
+    tokenizer: Any, name: str, native: str | None, max_length: int, max_prompt_length: int
+) -> Encoder:
+    typed = Template(tokenizer, template_source(tokenizer, "none"))
+    if name != "auto":
+        source = template_source(tokenizer, name)
+    elif tokenizer.chat_template:
+        source = tokenizer.get_chat_template()
+    else:
+        source = template_source(tokenizer, native or "vicuna")
+    wrap_strings = name not in ("auto", "none")
+    return Encoder(typed, Template(tokenizer, source), wrap_strings, max_length, max_prompt_length)

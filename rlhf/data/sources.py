@@ -1,0 +1,124 @@
+"""Where rows come from: files, a data set of the `datasets` library, or a Python function."""
+
+import glob
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.data import formats
+from rlhf.messages import UserError, first_line, notice
+
+IsKnown = Callable[[str], bool]
+HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+@dataclass
+class Rows:
+    name: str
+    read: Callable[[], Iterator[tuple[str, Any]]]  # (place, row), from the start each time
+    digest: Callable[[], str]  # changes whenever the rows do
+
+
+def from_files(pattern: str, is_known: IsKnown) -> Rows:
+    """A file, a glob, or a folder searched recursively; or a `save_to_disk` folder."""
+    root = Path(pattern).expanduser()
+    if is_saved_dataset(root):
+        return from_dataset(str(root), None, None)[0]
+    matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))
+    paths = []
+    for match in sorted(matches):
+        inside = sorted(match.rglob("*")) if match.is_dir() else []
+        shown = [p for p in inside if not any(n[0] == "." for n in p.relative_to(match).parts)]
+        files = [p for p in shown if p.is_file()] if match.is_dir() else [match]
+        data = [p for p in files if formats.suffix_of(p) in formats.SUFFIXES or p == root]
+        if others := [p.name for p in files if p not in data]:
+            notice(f"not read, as their type is unknown: {', '.join(others[:5])}")
+        paths += data
+    if not paths:
+        kinds = ", ".join(formats.SUFFIXES)
+        raise UserError(f"no data file at {pattern}. Give a file, folder or glob of {kinds}.")
+    paths = list(dict.fromkeys(paths))
+
+    def read() -> Iterator[tuple[str, Any]]:
+        for path in paths:
+            for place, row in formats.read_file(path, is_known):
+                formats.check_size(row, path, place)
+                yield f"{path}, {place}", row
+
+    def digest() -> str:
+        digests = []
+        for path in paths:
+            with path.open("rb") as file:
+                digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
+        return str(digests)
+
+    return Rows(pattern, read, digest)
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    one_split = (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+    return one_split or (folder / "dataset_dict.json").exists()
+
+
+def from_dataset(name: str, config: str | None, cache_dir: str | None) -> tuple[Rows, Rows | None]:
+    """A data set's training split, and its own held-out split if it has one."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        if is_saved_dataset(Path(name)):
+            splits = datasets.load_from_disk(name)
+        else:
+            splits = datasets.load_dataset(name, config, cache_dir=cache_dir)
+    except Exception as error:  # the library raises many kinds, which share no base
+        raise UserError(
+            f"cannot load the data set {name}: {first_line(error.__cause__ or error)}. "
+            "Check its name and --dataset_config_name, or give files as --train_file."
+        ) from None
+    splits = splits if isinstance(splits, dict) else {"train": splits}
+
+    def rows(split: str) -> Rows:
+        def read() -> Iterator[tuple[str, Any]]:
+            for number, row in enumerate(splits[split], 1):
+                formats.check_size(row, Path(name), f"row {number}")
+                yield f"{name}, {split} row {number}", row
+
+        def digest() -> str:
+            files = [Path(entry["filename"]) for entry in splits[split].cache_files]
+            return str(
+                [splits[split]._fingerprint, [(str(f), f.stat().st_mtime_ns) for f in files]]
+            )
+
+        return Rows(f"{name} ({split})", read, digest)
+
+    # UltraFeedback has train_prefs and test_prefs, beside splits that hold no pairs.
+    train = next((s for s in ("train", "train_prefs", "train_sft") if s in splits), None)
+    if train is None and len(splits) > 1:
+        raise UserError(f"{name} has no train split, only {', '.join(splits)}. Use --train_file.")
+    names = [train.replace("train", word) for word in HELD_OUT] if train else []
+    held_out = next((rows(split) for split in names if split in splits), None)
+    return rows(train or next(iter(splits))), held_out
+
+
+def load_function(spec: str, flag: str) -> Callable[..., Any]:
+    """The function that FILE.py:NAME names."""
+    file, _, name = spec.rpartition(":")
+    module_spec = importlib.util.spec_from_file_location(f"user_{Path(file).stem}", file)
+    if not Path(file).is_file() or module_spec is None or module_spec.loader is None:
+        raise UserError(f"{flag} {spec}: no such Python file. Write it as FILE.py:NAME.")
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    sys.path.append(str(Path(file).parent))  # so that it can import its neighbours
+    module_spec.loader.exec_module(module)
+    if not callable(function := getattr(module, name, None)):
+        raise UserError(f"{flag}: {file} has no function {name}. Check the name.")
+    return function
+
+
+def from_function(spec: str, flag: str) -> Rows:
+    rows = list(load_function(spec, flag)())
+    places = [f"{spec}, row {number}" for number in range(1, len(rows) + 1)]
+    return Rows(spec, lambda: zip(places, rows, strict=True), lambda: str(rows))
