@@ -1,0 +1,171 @@
+"""The output folder: one run owns it, and what it publishes there is whole or absent."""
+
+import errno
+import itertools
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from rlhf.messages import UserError, first_line, notice
+from rlhf.pretrained.source import check_format, read_json, write_json
+
+STATE = "state.json"
+MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
+MODEL_FILES = (
+    *MARKERS,
+    *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "rlhf.json"),
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+
+
+def flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def damage(checkpoint: Path) -> str | None:
+    try:
+        state = read_json(checkpoint / STATE)
+        check_format(state, checkpoint)
+        changed = (
+            name for name, crc in state["files"].items() if checksum(checkpoint / name) != crc
+        )
+        return next((f"{name} has changed" for name in changed), None)
+    except (OSError, ValueError, KeyError) as error:
+        return first_line(error)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.aside = path, path / ".partial"
+        self.lock = FileLock(path / ".lock")  # the system releases it, however the run dies
+
+    @staticmethod
+    def new(stem: str) -> Path:
+        for number in itertools.count(1):
+            path = Path("outputs", f"{stem}-{number}")
+            if not path.exists():
+                break
+        return path
+
+    def claim(self, may_hold_result: bool) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(
+                f"another run is using {self.path}. Give another --output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot write to {self.path}: {error.strerror}. Give another --output_dir."
+            ) from None
+        log = self.path / "metrics.jsonl"
+        has_result = self.has_model() or self.checkpoints() or (log.exists() and log.stat().st_size)
+        if has_result and not may_hold_result:
+            raise UserError(
+                f"{self.path} holds an earlier result. Add --resume to continue it or "
+                "--overwrite_output_dir to replace it, or give another --output_dir."
+            )
+
+    def has_model(self) -> bool:
+        return any((self.path / marker).exists() for marker in MARKERS)
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [p for p in self.path.iterdir() if re.fullmatch(r"checkpoint-\d+", p.name)]
+        return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+    def newest_whole_checkpoint(self) -> Path | None:
+        for checkpoint in reversed(self.checkpoints()):
+            if (fault := damage(checkpoint)) is None:
+                return checkpoint
+            notice(f"{checkpoint} is damaged ({fault}), so it is set aside and not used")
+            shutil.rmtree(damaged := checkpoint.with_suffix(".damaged"), ignore_errors=True)
+            checkpoint.rename(damaged)
+        return None
+
+    def remove_model(self) -> None:
+        for pattern in MODEL_FILES:  # the markers go first
+            for path in self.path.glob(pattern):
+                path.unlink()
+
+    def remove_checkpoints(self, keep: int = 0) -> None:
+        for checkpoint in self.checkpoints()[: -keep or None]:
+            self.clear_aside()
+            checkpoint.rename(self.aside)  # first out of sight, so that none is ever half there
+        self.clear_aside()
+
+    def clear_aside(self) -> None:
+        if self.aside.exists():
+            shutil.rmtree(self.aside)
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """The place to write before publishing."""
+        try:
+            self.aside.mkdir(exist_ok=True)
+            yield self.aside
+        except (
+            Exception
+        ) as error:  # safetensors and tokenizers wrap the system's error in their own
+            if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+                raise
+            shutil.rmtree(self.aside, ignore_errors=True)
+            full = os.strerror(errno.ENOSPC) in str(error)
+            last = (
+                f"{found[-1]} is still good"
+                if (found := self.checkpoints())
+                else "There is no earlier checkpoint"
+            )
+            raise UserError(
+                f"cannot save to {self.path}: {'the disk is full' if full else first_line(error)}. "
+                f"{last}. Make room, then run again with --resume."
+            ) from None
+
+    def flush_aside(self) -> None:
+        for path in [*self.aside.iterdir(), self.aside]:
+            flush(path)
+
+    def publish_checkpoint(self, state: dict[str, Any], keep: int | None) -> None:
+        with self.writing() as aside:
+            files = {
+                path.name: checksum(path) for path in sorted(aside.iterdir()) if path.is_file()
+            }
+            write_json(aside / STATE, state | {"files": files})
+            self.flush_aside()
+            aside.rename(self.path / f"checkpoint-{state['step']}")
+            flush(self.path)
+        if keep:
+            self.remove_checkpoints(keep)
+
+    def publish_model(self) -> None:
+        """The folder also holds the logs, so files move in one by one, and the marker last."""
+        with self.writing() as aside:
+            self.flush_aside()
+            self.remove_model()
+            for path in sorted(aside.iterdir(), key=lambda path: path.name in MARKERS):
+                path.replace(self.path / path.name)
+            aside.rmdir()
+            flush(self.path)

@@ -1,0 +1,68 @@
+"""A script's entry point: parse the flags, call `main`, and end well whatever happens."""
+
+import ctypes
+import errno
+import io
+import platform
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from rlhf.flags.parser import F, parse
+from rlhf.messages import UserError, first_line, is_main_rank
+from rlhf.run import distributed
+
+OUT_OF_MEMORY = (
+    "out of memory. These help and leave the result as it is: a lower --micro_batch_tokens or "
+    "--sampling_batch_size, --gradient_checkpointing, --shard_optimizer. These change it: "
+    "--use_peft, --load_in_4bit, a lower --max_length."
+)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and pays page faults for the next."""
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+        m_trim_threshold, m_mmap_max = -1, -4
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, -1)
+
+
+def fail(message: str) -> NoReturn:
+    if not is_main_rank():
+        # If rank 0 has the same error, torchrun ends this wait, and the message stands once.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(3)
+        message = f"on rank {distributed.rank()}: {message}"
+    sys.exit(f"error: {message}")
+
+
+def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -> None:
+    """`demo` names the bundled settings that run when there are no arguments."""
+    keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        main(parse(flags, sys.argv[1:], demo))
+    except UserError as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (MemoryError, RuntimeError, OSError) as error:
+        text = str(error)
+        if (
+            isinstance(error, MemoryError)
+            or "out of memory" in text
+            or "can't allocate memory" in text
+        ):
+            fail(f"{OUT_OF_MEMORY} ({first_line(error)[:200]})")
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            fail(
+                "the disk is full. Saved checkpoints are still good: make room, then add --resume."
+            )
+        raise
+    distributed.leave()

@@ -1,0 +1,131 @@
+"""Where metrics and samples go: JSON Lines files, the terminal, and TensorBoard or wandb."""
+
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from rlhf.messages import say
+
+Row = dict[str, Any]
+SHOWN_SAMPLES = 3
+
+
+def rows_up_to(path: Path, step: int) -> list[Row]:
+    """Cut a log back to the end of `step`, and return its rows that describe the start."""
+    first = []
+    with path.open("a+b") as file:
+        file.seek(0)
+        end = 0
+        for line in file:
+            if not line.endswith(b"\n") or (row := json.loads(line))["step"] > step:
+                break
+            end += len(line)
+            first += [row] if row["step"] == 0 else []
+        file.truncate(end)
+    return first
+
+
+def shorten(text: str, keep: slice) -> str:
+    short = text[keep]
+    return repr(short if short == text else f"…{short}" if keep.start else f"{short}…")
+
+
+class Log:
+    """Rank 0's. Rows after `step` are dropped, so that a resumed run logs each step once."""
+
+    def __init__(self, folder: Path, step: int, report_to: str, settings: Row) -> None:
+        paths = [folder / "metrics.jsonl", folder / "samples.jsonl"]
+        before, self.first_samples = (rows_up_to(path, step or -1) for path in paths)
+        self.first_eval: Row = before[0] if before else {}
+        self.last_eval: Row = {}
+        self.last_samples: list[Row] = []
+        self.files = [path.open("a", encoding="utf-8") for path in paths]
+        self.board = self.wandb = None
+        if report_to == "tensorboard":
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step and step + 1)
+        if report_to == "wandb":
+            import wandb
+
+            id_file = folder / "wandb-id.txt"
+            if not (step and id_file.exists()):
+                id_file.write_text(uuid.uuid4().hex[:12], encoding="utf-8")
+            project = os.environ.get("WANDB_PROJECT", "plain-rlhf")
+            run_id = id_file.read_text(encoding="utf-8")
+            self.wandb = wandb.init(
+                project=project, dir=folder, id=run_id, resume="allow", config=settings
+            )
+            self.wandb.define_metric("*", step_metric="step")
+
+    def write(self, file: Any, rows: list[Row]) -> None:
+        for row in rows:  # JSON has no NaN
+            finite = {
+                k: None if isinstance(x, float) and not math.isfinite(x) else x
+                for k, x in row.items()
+            }
+            file.write(json.dumps(finite, ensure_ascii=False) + "\n")
+        file.flush()
+
+    def metrics(self, step: int, metrics: Row) -> None:
+        self.write(self.files[0], [{"step": step} | metrics])
+        if self.board:
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step} | metrics)
+
+    def evaluation(self, step: int, metrics: Row, samples: list[Row]) -> None:
+        samples = [{"step": step} | sample for sample in samples]
+        self.metrics(step, metrics)
+        self.write(self.files[1], samples)
+        if metrics:
+            say(f"step {step}: " + ", ".join(f"{name} {x:.4g}" for name, x in metrics.items()))
+        if step == 0:
+            self.first_eval, self.first_samples = metrics, samples
+        self.last_eval, self.last_samples = metrics, samples
+        if not samples:
+            return
+        columns, table = list(samples[0]), [list(sample.values()) for sample in samples]
+        if self.board:
+            lines = [columns, ["---"] * len(columns), *table]
+            cells = [
+                [str(x).replace("|", "\\|").replace("\n", "<br>") for x in line] for line in lines
+            ]
+            self.board.add_text("samples", "\n".join(f"| {' | '.join(c)} |" for c in cells), step)
+        if self.wandb:
+            import wandb
+
+            self.wandb.log({"step": step, "samples": wandb.Table(columns=columns, data=table)})
+
+    def sync(self) -> None:
+        for file in self.files:
+            os.fsync(file.fileno())
+
+    def summary(self) -> None:
+        """Before and after, in figures and in samples."""
+        if self.last_eval:
+            say(f"\n{'':<32}{'before':>10}{'after':>10}")
+        for name, after in self.last_eval.items():
+            before = self.first_eval.get(name)
+            say(f"{name:<32}{math.nan if before is None else before:>10.3f}{after:>10.3f}")
+        for prompt in list(dict.fromkeys(s["prompt"] for s in self.last_samples))[:SHOWN_SAMPLES]:
+            say(f"\nprompt  {shorten(prompt, slice(-200, None))}")
+            before = [s for s in self.first_samples if s["prompt"] == prompt][:1]
+            after = {s.get("beta"): s for s in self.last_samples[::-1] if s["prompt"] == prompt}
+            for sample in before + list(after.values())[::-1]:
+                when = "after " if sample["step"] else "before"
+                notes = [f"{k} {x:.3g}" for k, x in sample.items() if isinstance(x, float)]
+                notes_text = f"  ({', '.join(notes)})" if notes else ""
+                say(f"{when}  {shorten(sample['completion'], slice(200))}{notes_text}")
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish()

@@ -1,0 +1,153 @@
+"""Generate and score samples, divided over the ranks. Every rank gets all of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rlhf.batch import Example, Sequence
+from rlhf.data import Data, Prompt
+from rlhf.data.layouts import Skip
+from rlhf.data.scoring import RewardEncoder
+from rlhf.data.setup import make_encoder
+from rlhf.data.sources import load_function
+from rlhf.flags.groups import GenerativeFlags, SamplingFlags
+from rlhf.generate import Completion, Sampling, Steer, generate
+from rlhf.messages import UserError
+from rlhf.model import Policy
+from rlhf.pretrained.load import load_reward_model, warn_if_untrained
+from rlhf.pretrained.save import stop_at
+from rlhf.pretrained.source import Source, position_limit
+from rlhf.reward import call_reward_fn, label_score
+from rlhf.run.distributed import spread
+
+Scorer = Callable[[list[Prompt], list[str]], list[float]]
+
+
+@dataclass
+class Sample:
+    prompt: Prompt
+    completion: Completion
+    reward: Any  # a float, or None in a run with no reward
+    tags: dict[str, float] = field(default_factory=dict)
+
+    def as_example(self) -> Example:
+        """The sampled ids themselves: encoding the text again could give others."""
+        return Example([Sequence.join(self.prompt.ids, self.completion.ids)])
+
+
+def sampling_of(args: SamplingFlags, end_ids: list[int]) -> Sampling:
+    shape = (args.temperature, args.top_k, args.top_p)
+    return Sampling(args.max_new_tokens, end_ids, *shape, args.stop_sequences)
+
+
+def function_scorer(spec: str) -> Scorer:
+    function = load_function(spec, "--reward_fn")
+
+    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
+        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        return call_reward_fn(function, [prompt.text for prompt in prompts], completions, columns)
+
+    return score
+
+
+def find_label(config: Any, name: str | None) -> int:
+    labels = {str(label).lower(): int(index) for index, label in config.id2label.items()}
+    if name is None and len(labels) == 1:
+        return 0
+    if name is None or name.lower() not in labels:
+        listed = ", ".join(map(str, config.id2label.values()))
+        raise UserError(f"the reward model's labels are {listed}. Choose one with --reward_label.")
+    return labels[name.lower()]
+
+
+def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Scorer:
+    """Unless `resident`, the model leaves the device between calls."""
+    source = Source.find(args, name)
+    config, tokenizer = source.config(), source.tokenizer()
+    if not source.adapter and "ForSequenceClassification" in str(config.architectures):
+        find_label(config, args.reward_label)  # before its weights load
+    own_form = source.card().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
+    form = args.reward_input or own_form
+    if form == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{name} has no chat template. Choose another --reward_input.")
+    limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
+    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2), form)
+    longest = min(limit, 2 * ((args.max_prompt_length or 0) + args.max_new_tokens))
+    model = load_reward_model(args, source, tokenizer, form, longest)
+    label, device = find_label(model.net.config, args.reward_label), model.device
+    resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
+    model.to(resting)
+
+    @torch.no_grad()
+    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
+        try:
+            examples = [
+                reader.encode(prompt.turns, prompt.text, [{"role": "assistant", "content": text}])[
+                    0
+                ]
+                for prompt, text in zip(prompts, completions, strict=True)
+            ]
+        except Skip as reason:
+            raise UserError(
+                f"{name} cannot score a sample: {reason}. Try --reward_input text."
+            ) from None
+        model.to(device)
+        size = args.sampling_batch_size
+        logits = [
+            model(model.collate(examples[i : i + size])) for i in range(0, len(examples), size)
+        ]
+        model.to(resting)
+        scores = label_score(torch.cat(logits), label, args.reward_as_probability)
+        if not scores.isfinite().all():
+            raise UserError(f"{name} gave a score that is not finite. Try --torch_dtype float32.")
+        return scores.tolist()
+
+    return score
+
+
+class Sampler:
+    def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
+        self.args, self.policy, self.tokenizer = args, policy, data.tokenizer
+        end_ids = stop_at(policy.net, [data.end_id, data.tokenizer.eos_token_id])
+        self.sampling = sampling_of(args, end_ids)
+        warn_if_untrained(policy, data.tokenizer, data.end_id)
+        self.scorer: Scorer | None = None
+        if args.reward_fn:
+            self.scorer = function_scorer(args.reward_fn)
+        elif name := args.reward_model_name_or_path:
+            self.scorer = classifier_scorer(args, name, resident=data.kind == "prompts")
+
+    def __call__(
+        self, prompts: list[Prompt], step: int = 0, steer: Steer | None = None, **tags: float
+    ) -> list[Sample]:
+        """A sample is a pure function of the weights, the seed, `step` and its place in the list."""
+
+        def work(own: list[int]) -> list[tuple[Completion, float | None]]:
+            completions, size = [], self.args.sampling_batch_size
+            for chunk in (own[start : start + size] for start in range(0, len(own), size)):
+                ids, seeds = (
+                    [prompts[i].ids for i in chunk],
+                    [[self.args.seed, step, i] for i in chunk],
+                )
+                completions += generate(
+                    self.policy, self.tokenizer, ids, seeds, self.sampling, steer
+                )
+            rewards = self.score([prompts[i] for i in own], [c.text for c in completions])
+            return list(zip(completions, rewards, strict=True))
+
+        results = spread(work, len(prompts))
+        return [Sample(p, *result, tags) for p, result in zip(prompts, results, strict=True)]
+
+    def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
+        if self.scorer is None:
+            return [None] * len(prompts)
+        scores = self.scorer(prompts, completions)
+        if not self.args.reward_over_reference:
+            return scores
+        references = [prompt.reference for prompt in prompts if prompt.reference is not None]
+        if len(references) < len(prompts):
+            raise UserError("--reward_over_reference needs an answer in every row. Drop the flag.")
+        return [a - b for a, b in zip(scores, self.scorer(prompts, references), strict=True)]

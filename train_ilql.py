@@ -1,0 +1,128 @@
+"""ILQL (Snell et al. 2022, arXiv 2206.11871): offline RL from answers that carry a reward.
+
+Heads on the language model learn what each next token is worth. With u = Q̄(s, a) − V(s):
+
+    L_q    = (Q(s, a) − r − γ·V(s′))²           for each Q head
+    L_v    = |τ − 1[u < 0]|·u²                  V tends to an upper expectile of Q
+    L_cql  = logsumexp Q(s, ·) − Q(s, a)        for each Q head
+    L_awac = −exp(β·u)·log π(a | s)             at β = 0, plain imitation
+    loss   = mean over answer tokens of L_q + L_v + cql_scale·L_cql + awac_scale·L_awac
+
+Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
+high reward by log π + decode_beta·(Q̄ − V). As in trlx, whose HH example gives the defaults, one
+trunk carries the policy and all the heads; the paper has a model for each.
+
+    python train_ilql.py                # the demo
+    torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from rlhf.batch import Example, count_answer_tokens
+from rlhf.data import load_data
+from rlhf.flags import GenerativeFlags, flag
+from rlhf.heads import ILQLHeads
+from rlhf.losses import ilql_loss
+from rlhf.messages import notice
+from rlhf.pretrained.load import add_heads, load_policy
+from rlhf.rollout import episode_rewards
+from rlhf.run import Metrics, Run, Sampler, launch
+
+
+@dataclass
+class Args(GenerativeFlags):
+    """ILQL"""
+
+    tau: float = flag(0.6, "the expectile; nearer 1, V nears the best action's Q", above=0, below=1)
+    gamma: float = flag(0.99, "the discount", at_least=0, at_most=1)
+    cql_scale: float = flag(0.1, "the weight of L_cql", at_least=0)
+    awac_scale: float = flag(1.0, "the weight of L_awac", at_least=0)
+    beta: float = flag(0.0, "how strongly L_awac favours advantaged tokens")
+    alpha: float = flag(1e-4, "how far a sync moves the targets", above=0, at_most=1)
+    steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
+    two_qs: bool = flag(True, "false: one Q head")
+    decode_beta: list[float] = flag([1.0, 4.0], "steering strengths to evaluate", harmless=True)
+    reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
+
+    per_device_train_batch_size: int = 2
+    max_steps: int | None = 20_000
+    learning_rate: float = 1e-6
+    adam_beta2: float = 0.95
+    weight_decay: float = 1e-6
+    eval_steps: int = 1000
+    save_steps: int = 10_000
+    max_new_tokens: int = 128
+    top_k: int = 20
+
+
+def main(args: Args) -> None:
+    data = load_data(args, "rewarded")
+    run = Run(args, data, show=("loss", "losses/loss_q", "losses/loss_awac"))
+    policy = load_policy(args, data.tokenizer)
+    heads = ILQLHeads(policy.hidden_size, policy.vocab_size, args.two_qs, args.fused_logprobs)
+    add_heads(policy, heads, args)
+    sampler = Sampler(args, data, policy)
+    model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
+
+    reward_std, reward_mean = map(float, torch.std_mean(data.train_rewards()))
+    still_random = (1 - args.alpha) ** (run.total_steps // args.steps_for_target_q_sync)
+    if still_random > 0.5:
+        notice(f"the target heads will keep {still_random:.0%} of their start. Raise --alpha.")
+
+    def forward(examples: list[Example], *, backward: bool) -> dict[str, float]:
+        """The loss of these examples, of which each rank runs its share in micro-batches."""
+        n_tokens = count_answer_tokens(examples)
+        metrics = Metrics()
+        for batch in run.micro_batches(examples):
+            logp, _, (q, q_logsumexp, target_q, v) = model(batch)
+            loss, stats = ilql_loss(
+                logp,
+                q,
+                q_logsumexp,
+                target_q,
+                v,
+                rewards=episode_rewards(batch, reward_mean, reward_std),
+                done=batch.is_last,
+                n_tokens=n_tokens,
+                tau=args.tau,
+                gamma=args.gamma,
+                beta=args.beta,
+                cql_scale=args.cql_scale,
+                awac_scale=args.awac_scale,
+            )
+            if backward:
+                loss.backward()
+            metrics.add(stats)
+        return metrics.total() | {"tokens": n_tokens}
+
+    @torch.no_grad()
+    def evaluate() -> None:
+        held_out = data.held_out()
+        metrics = forward(held_out, backward=False) if held_out else {}
+        samples = []
+        for beta in args.decode_beta:
+            samples += sampler(data.eval_prompts, steer=partial(heads.steer, beta=beta), beta=beta)
+        run.log_eval(metrics, samples)
+
+    if run.step == 0:  # not when resuming
+        evaluate()
+    for step in run.steps():
+        metrics = forward(data.examples(step), backward=True)
+        metrics["grad_norm"] = optimizer.clip_grad_norm()
+        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        if step % args.steps_for_target_q_sync == 0:
+            heads.sync_targets(args.alpha)
+
+        run.log(metrics)
+        if run.eval_due():
+            evaluate()
+        if run.checkpoint_due():
+            run.save_checkpoint()
+    run.save_model()
+
+
+if __name__ == "__main__":
+    launch(main, Args, demo="ilql")

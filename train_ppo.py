@@ -1,0 +1,165 @@
+"""PPO (Schulman et al. 2017, arXiv 1707.06347) on a reward, as in Ziegler et al. 2019 (1909.08593).
+
+Each step samples a batch of answers and scores them, then makes several passes over that batch:
+
+    r_t  = −κ·(log π_old − log π_ref), plus the score at an answer's last token
+    Â    = whitened GAE(r, v_old)           G = GAE(r, v_old) + v_old           ρ = π / π_old
+    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + vf_coef·½·(clipped v − G)²
+
+π_ref is the policy as it began, and κ adapts to hold the KL from it near a target. The defaults
+are MedicalGPT's, on TRL. Unlike there, --max_steps counts batches and the value head starts at 0.
+
+    python train_ppo.py                 # the demo
+    torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\
+        --reward_model_name_or_path REWARD_MODEL --train_file PROMPTS.jsonl
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.data import load_data
+from rlhf.flags import RolloutFlags, flag
+from rlhf.heads import ValueHead
+from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
+from rlhf.losses import ppo_policy_loss, ppo_value_loss
+from rlhf.model import Reference
+from rlhf.pretrained.load import add_heads, load_policy
+from rlhf.rollout import (
+    RolloutBuffer,
+    explained_variance,
+    gae,
+    rollout_stats,
+    token_rewards,
+    whiten,
+)
+from rlhf.run import Metrics, Run, Sampler, launch, mean_of
+
+
+@dataclass
+class Args(RolloutFlags):
+    """PPO"""
+
+    ppo_epochs: int = flag(4, "passes over each batch", at_least=1)
+    gamma: float = flag(1.0, "the discount", at_least=0, at_most=1)
+    lam: float = flag(0.95, "GAE's λ", at_least=0, at_most=1)
+    cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
+    cliprange_value: float = flag(0.2, "how far a value may usefully move", above=0)
+    vf_coef: float = flag(0.1, "the weight of the value loss", at_least=0)
+    ratio_threshold: float = flag(10.0, "skip an update whose mean ratio is higher", above=0)
+    init_kl_coef: float = flag(0.2, "κ at the start", at_least=0)
+    adap_kl_ctrl: bool = flag(True, "false: κ stays fixed")
+    kl_target: float = flag(6.0, "the KL from the reference, per answer, that κ aims at", above=0)
+    kl_horizon: float = flag(10_000.0, "rollouts over which κ adapts", above=0)
+    early_stopping: bool = flag(False, "end a batch's passes once one exceeds 1.5 × --target_kl")
+    target_kl: float = flag(0.1, "KL from the batch's own policy, per token", above=0)
+    reward_baseline: float = flag(0.0, "subtracted from every score")
+    missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
+
+    per_device_train_batch_size: int = 8
+    max_steps: int | None = 200
+    learning_rate: float = 1.5e-5
+    save_steps: int = 50
+
+
+def main(args: Args) -> None:
+    data = load_data(args, "prompts")
+    run = Run(args, data, show=("env/reward_mean", "objective/kl"))
+    policy = load_policy(args, data.tokenizer, lora_dropout=False)  # it would put noise in ρ
+    reference = Reference(policy)
+    add_heads(policy, ValueHead(policy.hidden_size), args)
+    sampler = Sampler(args, data, policy)  # it holds the reward model, too
+    kl_controller = (
+        AdaptiveKLController(args.init_kl_coef, args.kl_target, args.kl_horizon)
+        if args.adap_kl_ctrl
+        else FixedKLController(args.init_kl_coef)
+    )
+    model, optimizer = run.start(policy, kl=kl_controller)  # `policy` inside DDP, and AdamW
+
+    def before_update(batch: Batch) -> list[Tensor]:
+        """From the training path, not the sampler's, whose cache rounds differently."""
+        logp, _, values = policy(batch, args.temperature)
+        return [logp, values, reference(batch, args.temperature).logp]
+
+    def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
+        """Sample and score a batch, and work out how good each of its tokens was."""
+        samples = sampler(data.prompts(step), step)
+        rollouts = [sample.as_example() for sample in samples]
+        lengths = [rollout.n_answer_tokens for rollout in rollouts]
+        scores = torch.tensor([sample.reward for sample in samples]) - args.reward_baseline
+        unfinished = torch.tensor([not sample.completion.ended for sample in samples])
+        scores -= args.missing_eos_penalty * unfinished
+
+        logp, values, ref_logp = run.per_token(rollouts, before_update)  # [N] each
+        rewards = token_rewards(logp - ref_logp, scores, lengths, kl_controller.coef)
+        advantages = gae(rewards, values, lengths, args.gamma, args.lam)
+        returns = advantages + values
+        buffer = RolloutBuffer(
+            rollouts, logp=logp, values=values, returns=returns, advantages=whiten(advantages)
+        )
+        return buffer, rollout_stats(scores, logp, ref_logp)
+
+    def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
+        """One optimizer step, of which each rank runs its share in micro-batches."""
+        n_tokens = count_answer_tokens(minibatch)
+        metrics = Metrics()
+        for batch in run.micro_batches(minibatch):
+            old = buffer.at(batch)
+            logp, entropy, values = model(batch, args.temperature, entropy=True)
+            policy_loss, policy_stats = ppo_policy_loss(
+                logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+            )
+            value_loss, value_stats = ppo_value_loss(
+                values, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
+            )
+            loss = policy_loss + args.vf_coef * value_loss
+            loss.backward()
+            metrics.add(
+                policy_stats,
+                value_stats,
+                {"ppo/policy/entropy": entropy.sum() / n_tokens},
+                loss=loss,
+            )
+
+        totals = metrics.total() | {"grad_norm": optimizer.clip_grad_norm()}
+        if totals["ppo/policy/ratio"] > args.ratio_threshold:
+            optimizer.skip()
+        else:
+            optimizer.step(totals["loss"])  # unless the loss or the gradient is not finite
+        return totals
+
+    def evaluate() -> None:
+        run.log_eval({}, sampler(data.eval_prompts))
+
+    if run.step == 0:  # not when resuming
+        evaluate()
+    for step in run.steps():
+        buffer, metrics = collect(step)
+
+        updates = []
+        for epoch in range(args.ppo_epochs):
+            minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
+            this_pass = [update(minibatch, buffer) for minibatch in minibatches]
+            updates += this_pass
+            policy_kl = mean_of(this_pass)["ppo/policy/policykl"]
+            if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
+                break
+
+        metrics |= mean_of(updates) | {"objective/kl_coef": kl_controller.coef}
+        metrics["ppo/val/var_explained"] = explained_variance(
+            metrics["ppo/val/error"], buffer.tensors["returns"]
+        )
+        kl_controller.update(metrics["objective/kl"], args.batch_size)
+
+        run.log(metrics)
+        if run.eval_due():
+            evaluate()
+        if run.checkpoint_due():
+            run.save_checkpoint()
+    run.save_model()
+
+
+if __name__ == "__main__":
+    launch(main, Args, demo="ppo")
