@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-GROUP_TOKENS = 128  # short examples attend together under one mask, to save calls
+GROUP_TOKENS = 96  # short examples attend together under one mask, to save calls
 DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
 
 

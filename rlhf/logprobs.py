@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf.memory import recycled_like
+
 LOG2_E = math.log2(math.e)  # exp2 is several times as fast as exp on some CPUs
 
 
@@ -121,7 +123,7 @@ class Tiling(NamedTuple):
     """The size of a tile, and who works on it. The defaults stay in a CPU's cache."""
 
     rows: int = 1024
-    columns: int = 2048
+    columns: int = 1024
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
 
@@ -162,12 +164,19 @@ class Fused(torch.autograd.Function):
         terms = torch.stack([logsumexp, d_picked, d_lse + d_mean * (1 - mean), d_mean])
         entropy, tiling, wide = grads[2] is not None, ctx.tiling, mean.dtype
 
+        # Tokens with no gradient, such as those that PPO clips, need no work. Finding them would
+        # make a GPU wait.
+        live = terms[1:].any(0).nonzero().squeeze(1) if hidden.is_cpu else slice(None)
+        d_all_hidden = torch.zeros_like(hidden, dtype=wide)
+        hidden, targets, terms = hidden[live], targets[live], terms[:, live].contiguous()
+
         # Sums over tiles are kept in fp32, so that the tile size does not change their error.
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         d_hidden = torch.zeros_like(hidden, dtype=wide)
-        new = torch.empty_like if len(hidden) else torch.zeros_like
-        d_weight = new(weight, dtype=wide) if needs_weight else None
+        d_weight = recycled_like(weight, wide) if needs_weight else None
         d_bias = torch.zeros_like(bias, dtype=wide) if needs_bias else None
+        if d_weight is not None and not len(hidden):
+            d_weight.zero_()
         with torch.autocast(hidden.device.type, enabled=False):
             for columns in slices(len(weight), tiling.columns):
                 w = weight[columns].to(hidden.dtype)
@@ -181,7 +190,8 @@ class Fused(torch.autograd.Function):
                         write(tile.T @ hidden[rows])
                     if d_bias is not None:
                         d_bias[columns].add_(tile.sum(0, dtype=wide))
-        return d_hidden, d_weight, d_bias, None, None, None, None
+        d_all_hidden[live] = d_hidden
+        return d_all_hidden, d_weight, d_bias, None, None, None, None
 
 
 @functools.cache

@@ -133,6 +133,16 @@ def settle(model: Trunk) -> None:
             module.train()  # in eval() its CPU layers repack themselves into a form with no backward
 
 
+def add_embedding_rows_in_place(model: Trunk) -> None:
+    """A tied embedding adds its few rows to the head's gradient, and needs no dense one of its own.
+
+    Call this after DDP has wrapped the model, or DDP expects the sum to be sparse too.
+    """
+    embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
+    if model.device.type == "cpu" and getattr(head, "weight", None) is embedding.weight:
+        embedding.sparse = True
+
+
 def pack(model: Trunk, max_length: int | None) -> None:
     if reason := probe.pack_if_exact(model, max_length or 0):
         notice(f"{type(model.net).__name__} runs padded, not packed: {reason}")

@@ -1,18 +1,15 @@
 """A script's entry point: parse the flags, call `main`, and end well whatever happens."""
 
-import ctypes
 import errno
 import io
-import platform
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-import torch
-
 from rlhf.flags.parser import F, parse
+from rlhf.memory import keep_freed_memory
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.run import distributed
 
@@ -21,15 +18,6 @@ OUT_OF_MEMORY = (
     "--sampling_batch_size, --gradient_checkpointing, --shard_optimizer. These change it: "
     "--use_peft, --load_in_4bit, a lower --max_length."
 )
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the system, and pays page faults for the next."""
-    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
-        m_trim_threshold, m_mmap_max = -1, -4
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, -1)
 
 
 def fail(message: str) -> NoReturn:

@@ -22,7 +22,7 @@ from rlhf.data import Data
 from rlhf.flags.groups import TrainingFlags, world_size
 from rlhf.messages import UserError, is_main_rank, notice, say
 from rlhf.model import Trunk
-from rlhf.pretrained.load import choose_device
+from rlhf.pretrained.load import add_embedding_rows_in_place, choose_device
 from rlhf.pretrained.save import merge_saved_adapter, restore_weights, save_model
 from rlhf.pretrained.source import FORMAT, Source, read_json, write_json
 from rlhf.run import distributed, settings
@@ -89,6 +89,7 @@ class Run:
             self.restore(self.checkpoint)
         self.wrapped = distributed.wrap(model)
         optimizer.zero_grad()
+        add_embedding_rows_in_place(model)
         together(self.open_logs, main_only=True)
         return self.wrapped, optimizer
 
