@@ -27,14 +27,7 @@ from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Reference
 from rlhf.pretrained.load import add_heads, load_policy
-from rlhf.rollout import (
-    RolloutBuffer,
-    explained_variance,
-    gae,
-    rollout_stats,
-    token_rewards,
-    whiten,
-)
+from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
 from rlhf.run import Metrics, Run, Sampler, launch, mean_of
 
 
@@ -116,12 +109,8 @@ def main(args: Args) -> None:
             )
             loss = policy_loss + args.vf_coef * value_loss
             loss.backward()
-            metrics.add(
-                policy_stats,
-                value_stats,
-                {"ppo/policy/entropy": entropy.sum() / n_tokens},
-                loss=loss,
-            )
+            metrics.add(policy_stats | value_stats | {"loss": loss})
+            metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
 
         totals = metrics.total() | {"grad_norm": optimizer.clip_grad_norm()}
         if totals["ppo/policy/ratio"] > args.ratio_threshold:
@@ -148,9 +137,7 @@ def main(args: Args) -> None:
                 break
 
         metrics |= mean_of(updates) | {"objective/kl_coef": kl_controller.coef}
-        metrics["ppo/val/var_explained"] = explained_variance(
-            metrics["ppo/val/error"], buffer.tensors["returns"]
-        )
+        metrics["ppo/val/var_explained"] = buffer.explained_variance(metrics["ppo/val/error"])
         kl_controller.update(metrics["objective/kl"], args.batch_size)
 
         run.log(metrics)

@@ -47,7 +47,7 @@ def main(args: Args) -> None:
             loss = sft_loss(model(batch).logp, n_tokens)
             if backward:
                 loss.backward()
-            metrics.add(loss=loss)
+            metrics.add({"loss": loss})
         return metrics.total() | {"tokens": n_tokens}
 
     @torch.no_grad()

@@ -57,12 +57,6 @@ def rollout_stats(scores: Tensor, logp: Tensor, ref_logp: Tensor) -> dict[str, f
     }
 
 
-def explained_variance(squared_error: float, returns: Tensor) -> float:
-    """1 for a perfect value head, and 0 for one no better than a constant."""
-    variance = returns.var().item() if len(returns) > 1 else 0.0
-    return 1 - squared_error / variance if variance else 0.0
-
-
 class RolloutBuffer:
     """Rollouts, with named [N] tensors over their answers. Every rank holds it all, on the CPU."""
 
@@ -82,3 +76,9 @@ class RolloutBuffer:
         tokens = [t for example in batch.examples for t in self.tokens[example].tolist()]
         device = batch.targets.device
         return SimpleNamespace(**{name: x[tokens].to(device) for name, x in self.tensors.items()})
+
+    def explained_variance(self, squared_error: float) -> float:
+        """Of the returns: 1 for a perfect value head, and 0 for one no better than a constant."""
+        returns = self.tensors["returns"]
+        variance = returns.var().item() if len(returns) > 1 else 0.0
+        return 1 - squared_error / variance if variance else 0.0

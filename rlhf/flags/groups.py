@@ -278,6 +278,10 @@ class RolloutFlags(GenerativeFlags):
     )
 
     @property
+    def rollouts_per_step(self) -> int:
+        return self.batch_size
+
+    @property
     def rollouts_per_update(self) -> int:
         return self.mini_batch_size * self.gradient_accumulation_steps
 
@@ -291,10 +295,10 @@ class RolloutFlags(GenerativeFlags):
                 "Drop --top_k and --top_p, and keep --temperature above 0."
             )
         self.mini_batch_size = self.mini_batch_size or min(world_size(), self.batch_size)
-        if self.rollouts_per_update > self.batch_size:
+        if self.rollouts_per_update > self.rollouts_per_step:
             raise UserError(
                 f"--mini_batch_size × --gradient_accumulation_steps is {self.rollouts_per_update}, "
-                f"more than --batch_size {self.batch_size}. Lower them, or raise that."
+                f"but a step has only {self.rollouts_per_step}. Lower them, or raise --batch_size."
             )
         if self.rollouts_per_update < world_size():
             notice(f"an update has {self.rollouts_per_update} rollouts, so some ranks will idle")

@@ -143,10 +143,9 @@ class Metrics:
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
 
-    def add(self, *groups: dict[str, Tensor], **named: Tensor) -> None:
-        for group in (*groups, named):
-            for name, share in group.items():
-                self.sums[name] = self.sums.get(name, 0) + share.detach().float()
+    def add(self, shares: dict[str, Tensor]) -> None:
+        for name, share in shares.items():
+            self.sums[name] = self.sums.get(name, 0) + share.detach().float()
 
     def total(self) -> dict[str, float]:
         shares = gather(torch.stack(list(self.sums.values())).tolist())  # the step's one wait
