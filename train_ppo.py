@@ -7,7 +7,7 @@ Each step samples a batch of answers and scores them, then makes several passes 
     loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + vf_coef·½·(clipped v − G)²
 
 π_ref is the policy as it began, and κ adapts to hold the KL from it near a target. The defaults
-are MedicalGPT's, on TRL. Unlike there, --max_steps counts batches and the value head starts at 0.
+are MedicalGPT's, on TRL. Unlike there, --max_steps counts batches, not rollouts.
 
     python train_ppo.py                 # the demo
     torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\

@@ -10,14 +10,10 @@ from rlhf.logprobs import fused_logprobs, plain_logprobs
 
 
 class ValueHead(nn.Linear):
-    """PPO's v(s). It starts at zero: random values would drown the first advantages in noise."""
+    """PPO's v(s), with Linear's random start. From zero, the trunk learns values too slowly."""
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size, 1)
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.bias)
 
     def forward(self, hidden: Tensor, actions: Tensor | None = None) -> Tensor:
         # Not a matrix product, which autocast would round to bf16.

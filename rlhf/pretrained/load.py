@@ -163,7 +163,7 @@ def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) 
     if source.adapter:
         adapters.load_adapter(net, source)
     refuse_missing(net, source, missing, "Give a causal language model.")
-    if net.get_output_embeddings() is None or getattr(net.config, "is_decoder", True) is False:
+    if net.get_output_embeddings() is None:
         raise UserError(f"{source.name} is not supported. Give a causal language model.")
     training = isinstance(args, TuningFlags)
     if isinstance(args, TuningFlags):
