@@ -16,6 +16,15 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 @torch.no_grad()
+def is_causal(policy: Policy) -> bool:
+    """Whether a token's output ignores what follows it. Padding on the right depends on this."""
+    ids = torch.tensor([[1, 2], [1, 0]], device=policy.device)
+    with policy.autocast():
+        logits = policy.net(input_ids=ids, use_cache=False).logits
+    return relative_error(logits[0, 0], logits[1, 0]) < 1e-3
+
+
+@torch.no_grad()
 def find_transform(policy: Policy) -> Transform | None:
     """What the model does to its head's output, or None if the fused operation cannot do it.
 

@@ -107,7 +107,7 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
             raise UserError(f"{source.adapter} has no {WEIGHTS}. Save it again, as safetensors.")
         stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
     targets = matching(net, config["target_modules"])
-    if any(config.get(key) for key in ("exclude_modules", "layers_to_transform")):
+    if any(config.get(key) is not None for key in ("exclude_modules", "layers_to_transform")):
         targets = [name for name in targets if f"{PREFIX}{name}.lora_A.weight" in stored]
     if also_train:
         whole = sorted({*(config.get("modules_to_save") or []), *also_train})

@@ -83,6 +83,7 @@ def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
     size = len(net.get_input_embeddings().weight)
     if len(tokenizer) <= size:
         return []
+    notice(f"the tokenizer has {len(tokenizer) - size} tokens that the model lacks, so it grows")
     net.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     grown = {net.get_input_embeddings(), net.get_output_embeddings()} - {None}
     for parameter in (p for module in grown for p in module.parameters()):
@@ -177,6 +178,10 @@ def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) 
 
     policy = Policy(net, choose_dtype(args, device), getattr(args, "fused_logprobs", True))
     settle(policy)
+    if not probe.is_causal(policy):
+        raise UserError(
+            f"{source.name} reads ahead, like an encoder. Give a causal language model."
+        )
     policy.transform = probe.find_transform(policy)
     if training:
         if policy.transform is None:

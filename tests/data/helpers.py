@@ -1,0 +1,30 @@
+from rlhf.data.dataset import marked
+from rlhf.data.layouts import Columns, recognise
+from rlhf.data.setup import make_encoder
+from tests import tiny
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+    return ([{"role": "system", "content": system}] if system else []) + turns
+
+
+def record(row):
+    return recognise(Columns({}).rename(row))
+
+
+def encoder(template="auto", tok=None, max_length=2048, max_prompt_length=None, native=None):
+    lengths = (max_length, max_prompt_length or max_length // 2)
+    return make_encoder(tok or tiny.tokenizer(), template, native, *lengths)
+
+
+def with_template(source, tok=None):
+    tok = tok or tiny.tokenizer()
+    tok.chat_template = source
+    return encoder(tok=tok)
+
+
+def shown(enc, row, kind="answers"):
+    """The text of each sequence that the row gives, with trained spans marked."""
+    items = getattr(enc, kind)(record(row))
+    return [marked(s, enc.chat.tokenizer) for item in items for s in item.example.sequences]

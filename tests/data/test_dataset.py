@@ -1,0 +1,146 @@
+import datasets
+import pytest
+
+from rlhf.data import load_data, store
+from rlhf.flags import GenerativeFlags, parse
+from rlhf.messages import UserError
+from tests import tiny
+from tests.data.helpers import chat
+
+ROWS = [{"prompt": f"q{i}", "completion": f" a{i}"} for i in range(7)]
+
+
+@pytest.fixture
+def load(saved):
+    def run(*words, kind="answers", model=None):
+        words = ["--model_name", model or saved(), "--validation_split_percentage", 0, *words]
+        return load_data(parse(GenerativeFlags, list(map(str, words))), kind)
+
+    return run
+
+
+def texts(data, examples):
+    return [data.tokenizer.decode(e.sequences[0].ids, skip_special_tokens=True) for e in examples]
+
+
+def test_every_source_gives_the_same_tokens(load, tmp_path):
+    whole = tiny.write(tmp_path / "hub/train.jsonl", ROWS)
+    tiny.write(tmp_path / "parts/a.jsonl", ROWS[:3])
+    tiny.write(tmp_path / "parts/deep/b.json", ROWS[3:])
+    tiny.write(tmp_path / "parts/.hidden/c.json", ROWS)
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "disk")
+    sources = [
+        ("--train_file", tmp_path / "parts"),
+        (
+            "--train_file",
+            tmp_path / "parts/**/*.json*",
+            "--preprocessing_num_workers",
+            2,
+            "--max_length",
+            99,
+        ),
+        ("--train_file", tmp_path / "disk"),
+        ("--dataset_name", tmp_path / "disk"),
+        ("--dataset_name", tmp_path / "hub"),
+        ("--dataset_name", whole),
+    ]
+    assert {load(*source).fingerprint for source in sources} == {
+        load("--train_file", whole).fingerprint
+    }
+
+
+def test_a_data_set_brings_its_config_and_its_own_test_split(load, tmp_path):
+    tiny.write(tmp_path / "x/a.jsonl", ROWS[:5])
+    tiny.write(tmp_path / "x/b.jsonl", ROWS[5:])
+    splits = "[{split: train, path: x/a.jsonl}, {split: test, path: x/b.jsonl}]"
+    card = f"---\nconfigs:\n- config_name: small\n  data_files: {splits}\n---\n"
+    (tmp_path / "README.md").write_text(card, encoding="utf-8")
+    data = load(
+        "--dataset", tmp_path, "--dataset_config_name", "small", "--validation_split_percentage", 5
+    )
+    assert len(data.train) == 5 and texts(data, data.held_out()) == ["q5 a5", "q6 a6"]
+    with pytest.raises(UserError, match="--dataset_config_name"):
+        load("--dataset", tmp_path, "--dataset_config_name", "large")
+
+
+def test_an_epoch_holds_each_row_once_and_its_last_step_is_short(load, tmp_path):
+    data = load(
+        "--train_file",
+        tiny.write(tmp_path / "a.jsonl", ROWS),
+        "--batch_size",
+        4,
+        "--num_train_epochs",
+        2,
+    )
+    batches = [texts(data, data.examples(step)) for step in (1, 2, 3, 4)]
+    assert data.total_steps == 4 and [len(batch) for batch in batches] == [4, 3, 4, 3]
+    first, second = batches[0] + batches[1], batches[2] + batches[3]
+    assert first != second and sorted(first) == sorted(second) == [f"q{i} a{i}" for i in range(7)]
+    assert load("--train_file", tmp_path / "a.jsonl", "--batch_size", 8).total_steps == 1
+
+
+def test_the_split_is_seeded_and_keeps_a_conversation_together(load, tmp_path):
+    rows = [{"messages": chat(f"first {i}", "a", "second", "b"), "id": i} for i in range(20)]
+    words = [
+        "--train_file",
+        tiny.write(tmp_path / "a.jsonl", rows),
+        "--validation_split_percentage",
+        25,
+    ]
+    words += ["--num_eval_prompts", 99, "--batch_size", 30]
+    data, again, other = (load(*words, "--seed", seed, kind="prompts") for seed in (0, 0, 1))
+    held, trained = ({p.columns["id"] for p in ps} for ps in (data.eval_prompts, data.prompts(1)))
+    assert (len(data.eval), len(held), len(trained)) == (10, 5, 15) and not held & trained
+    assert data.eval.tolist() == again.eval.tolist() != other.eval.tolist()
+
+
+def test_the_cache_is_reused_until_something_changes(load, tmp_path, monkeypatch):
+    path, written, write = tiny.write(tmp_path / "a.jsonl", ROWS), [], store.write
+    monkeypatch.setattr(store, "write", lambda *args: written.append(write(*args)))
+    other = tiny.save(tmp_path / "model", tok=tiny.tokenizer("pieces"))
+    changes = [
+        (),
+        (),
+        ("--max_length", 9),
+        ("--template_name", "hh"),
+        ("--tokenizer_name_or_path", other),
+    ]
+    counts = [load("--train_file", path, *change) and len(written) for change in changes]
+    tiny.write(path, ROWS[::-1])
+    assert counts == [1, 1, 2, 3, 4] and load("--train_file", path) and len(written) == 5
+
+
+def test_preview_and_report(load, tmp_path, capsys):
+    rows = [
+        {"prompt": "a⟦", "completion": " b"},
+        {"prompt": "c"},
+        {"text": "d " * 50},
+        {"prompt": "e"},
+    ]
+    path = tiny.write(tmp_path / "a.jsonl", rows)
+    tiny.save(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").unlink()  # a preview loads no weights
+    with pytest.raises(SystemExit) as stop:
+        load("--train_file", path, "--preview", 1, "--max_length", 20, model=tmp_path / "model")
+    lines = capsys.readouterr().out.splitlines()
+    assert stop.value.code == 0 and lines[1:4] == [
+        "a\\u27e6⟦ b</s>⟧",
+        "rows: read 4, used 2, cut 1, skipped 2",
+        f"  2 skipped, first row 2 ({path}, line 2): the answer is missing or empty",
+    ]
+
+
+def test_default_lengths_shrink_and_given_ones_are_refused(load, saved, tmp_path):
+    words, model = ["--train_file", tiny.write(tmp_path / "a.jsonl", ROWS)], saved(n_positions=32)
+    args = load(*words, model=model).args
+    assert (args.max_length, args.max_prompt_length, args.max_new_tokens) == (32, 16, 16)
+    assert load(*words, "--max_new_tokens", 24, model=model).args.max_prompt_length == 8
+    for flags in (["--max_length", 33], ["--max_new_tokens", 20, "--max_prompt_length", 20]):
+        with pytest.raises(UserError, match=f"{flags[0]} .* 32"):
+            load(*words, *flags, model=model)
+
+
+def test_equal_rewards_are_refused(load, tmp_path):
+    path = tiny.write(tmp_path / "a.jsonl", [row | {"label": 0.1} for row in ROWS])
+    with pytest.raises(UserError, match="same reward"):
+        load("--train_file", path, "--rename_columns", "label=reward", kind="rewarded")

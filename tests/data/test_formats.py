@@ -1,0 +1,132 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rlhf.data import formats
+from rlhf.data.layouts import Columns, reward_of
+from rlhf.data.sources import from_files
+from rlhf.messages import UserError
+from tests.data.helpers import record
+
+ROWS = [
+    {"prompt": 'Café, "quoted"; more\tstill', "completion": " two\nlines €", "reward": 0.5},
+    {"prompt": "Bond?", "completion": "007", "reward": -1.25},
+    {"prompt": "Sodium, loudly?", "completion": "NA", "reward": 2},
+]
+WANT = [(row["prompt"], row["completion"], row["reward"]) for row in ROWS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
+
+
+def table(delimiter=",", header=("prompt", "completion", "reward"), point="."):
+    text = io.StringIO()
+    body = [(p, c, str(r).replace(".", point)) for p, c, r in WANT]
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *body])
+    return text.getvalue()
+
+
+def read(path):
+    return [row for _, row in from_files(str(path), Columns({}).is_known).read()]
+
+
+def meaning(path):
+    records = map(record, read(path))
+    return [(r.turns[0]["content"], r.turns[1]["content"], reward_of(r, "reward")) for r in records]
+
+
+FILES = {
+    "lines.jsonl": LINES,
+    "lines.json": LINES,
+    "blank.jsonl": "\n" + LINES.replace("}\n", "}\n\n  \n"),
+    "array.json": ARRAY,
+    "array.jsonl": ARRAY,
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "mixed.jsonl": "\n".join(
+        json.dumps(r | {"id": i}) for r, i in zip(ROWS, (1, "b", None), strict=True)
+    ),
+    "comma.csv": table(),
+    "semicolon.csv": table(";", point=","),
+    "hinted.csv": "sep=;\n" + table(";"),
+    "tabs.csv": table("\t"),
+    "tabs.TSV": table("\t"),
+    "title.csv": "Prompt, and more, for training\n,,\n\n" + table() + ",,\n\n",
+    "case.csv": table(header=(" Prompt", "COMPLETION ", "Reward")),
+}
+SAVES = {
+    "utf-8": lambda text: text.encode(),
+    "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_means_the_same_however_it_was_saved(tmp_path, name, save):
+    path = tmp_path / (name + ".gz" * (save == "gzip"))
+    path.write_bytes(SAVES[save](FILES[name]))
+    assert meaning(path) == WANT
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+@pytest.mark.parametrize("text", [LINES, ARRAY])
+def test_json_rows_may_span_reads(tmp_path, monkeypatch, text, chunk):
+    monkeypatch.setattr(formats, "CHUNK", chunk)
+    (tmp_path / "a.json").write_text(text, encoding="utf-8")
+    assert meaning(tmp_path / "a.json") == WANT
+
+
+def test_parquet_text_and_a_single_column(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert meaning(tmp_path / "a.parquet") == WANT
+    (tmp_path / "a.txt").write_text("one\u2028still one\n\ntwo\n", encoding="utf-8")
+    assert read(tmp_path / "a.txt") == [{"text": "one\u2028still one"}, {"text": "two"}]
+    (tmp_path / "a.csv").write_text('prompt\nwell, then\n"a\nb"\n', encoding="utf-8")
+    assert read(tmp_path / "a.csv") == [{"prompt": "well, then"}, {"prompt": "a\nb"}]
+
+
+def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
+    text = '{"prompt": 12, "completion": 1.50, "reward": 1}\n{"prompt": "a", "answer": 0, "reward": "1"}'
+    (tmp_path / "a.jsonl").write_text(text, encoding="utf-8")
+    assert meaning(tmp_path / "a.jsonl") == [("12", "1.50", 1), ("a", "0", 1)]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "c"\n{"text": "d"}\n', "line 3: .*not valid JSON"),
+        ("a.json", b'[{"text": "a"},\n', "never closed"),
+        ("a.csv", b"prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
+        ("a.csv", b'prompt,answer\na,"b\nc,d\n', "line 2: a quoted cell"),
+        ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
+        ("a.txt", "привет, мир".encode("cp1251"), "line 1: .*Save it as UTF-8"),
+        ("a.txt", "é ü\n".encode() + b"\xe9", "line 2: .*Save it as UTF-8"),
+        ("a.json.gz", gzip.compress(LINES.encode())[:-9], "whole"),
+        ("a.parquet", b"not parquet", "cannot read"),
+        ("a.xlsx", b"PK", "no known type"),
+        ("a.json", b'{"a":' * 70 + b"1" + b"}" * 70, "nested over 64"),
+        ("a.json", b'{"a":' * 100_000, "nested over 64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message) as caught:
+        read(tmp_path / name)
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name, form", [("a.jsonl", '{"text": "%s"}'), ("a.csv", "text\n%s"), ("a.txt", "%s")]
+)
+def test_an_enormous_row_is_refused(tmp_path, name, form):
+    (tmp_path / name).write_text(form % ("x" * (formats.MAX_ROW_CHARACTERS + 1)), encoding="utf-8")
+    with pytest.raises(UserError, match="a row is over 16,777,216 characters"):
+        read(tmp_path / name)

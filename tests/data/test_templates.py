@@ -1,0 +1,143 @@
+import pytest
+
+from rlhf.data.layouts import Skip
+from rlhf.messages import UserError
+from tests import tiny
+from tests.data.helpers import chat, encoder, shown, with_template
+
+PREAMBLE = "Below is an instruction that describes a task%s. Write a response that appropriately completes the request.\n\n"  # noqa: E501
+TURNS = "{%% for m in messages %%}%s[{{ m.role }}]%s</s>{%% endfor %%}{%% if add_generation_prompt %%}[assistant]%s{%% endif %%}"  # noqa: E501
+TOOL_ROW = {
+    "tools": '[{"name": "add"}]',
+    "conversations": [
+        {"from": "human", "value": "1+1?"},
+        {"from": "function_call", "value": '{"name": "add", "arguments": {"a": 1}}'},
+        {"from": "observation", "value": "2"},
+        {"from": "gpt", "value": "Two."},
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    "name, want",
+    [
+        ("vicuna", "S</s>USER: a ASSISTANT:⟦ b</s>⟧USER: c ASSISTANT:⟦ d</s>⟧"),
+        ("hh", "S\n\nHuman: a\n\nAssistant:⟦ b⟧\n\nHuman: c\n\nAssistant:⟦ d</s>⟧"),
+        (
+            "zephyr",
+            "<|system|>\nS</s>\n<|user|>\na</s>\n<|assistant|>\n⟦b</s>⟧\n"
+            "<|user|>\nc</s>\n<|assistant|>\n⟦d</s>⟧",
+        ),
+        (
+            "chatml",
+            "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\na<|im_end|>\n"
+            "<|im_start|>assistant\n⟦b<|im_end|>⟧\n<|im_start|>user\nc<|im_end|>\n"
+            "<|im_start|>assistant\n⟦d<|im_end|>⟧",
+        ),
+        (
+            "alpaca",
+            "S\n\n### Instruction:\na\n\n### Response:\n⟦b</s>⟧"
+            "\n\n### Instruction:\nc\n\n### Response:\n⟦d</s>⟧",
+        ),
+    ],
+)
+def test_named_templates(name, want):
+    assert shown(encoder(name), {"messages": chat("a", "b", "c", "d", system="S")}) == [want]
+
+
+def test_default_preambles():
+    row, alpaca = {"instruction": "I", "output": "O"}, encoder(native="alpaca")
+    assert shown(alpaca, row) == [PREAMBLE % "" + "### Instruction:\nI\n\n### Response:\n⟦O</s>⟧"]
+    assert shown(alpaca, row | {"input": "X"}) == [
+        PREAMBLE % ", paired with an input that provides further context"
+        + "### Instruction:\nI\n\n### Input:\nX\n\n### Response:\n⟦O</s>⟧"
+    ]
+    assert shown(encoder("vicuna"), row | {"input": "X"}) == [
+        "A chat between a curious user and an artificial intelligence assistant. The assistant "
+        "gives helpful, detailed, and polite answers to the user's questions.</s>"
+        "USER: I\n\nX ASSISTANT:⟦ O</s>⟧"
+    ]
+
+
+def test_text_is_never_evaluated():
+    text = "{{ 7 * 7 }} {% raw %} {answer} %s"
+    [got] = shown(encoder("hh"), {"prompt": text, "completion": text})
+    assert got == f"\n\nHuman: {text}\n\nAssistant:⟦ {text}</s>⟧"
+
+
+def test_unusual_turn_orders_are_used():
+    turns = [*chat("a"), *chat("b", "c", "dangling")]
+    assert shown(encoder("hh"), {"messages": turns}) == [
+        "\n\nHuman: a\n\nHuman: b\n\nAssistant:⟦ c</s>⟧"
+    ]
+    assert len(shown(encoder("hh"), {"messages": turns}, "prompts")) == 2
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}",
+        "{% if m.role == 'system' %}{% continue %}{% endif %}",
+    ],
+)
+def test_a_system_turn_that_the_template_cannot_hold_joins_the_user_turn(guard):
+    enc = with_template(TURNS % (guard, "{{ m.content }}", ""))
+    assert shown(enc, {"messages": chat("a", "b", system="S")}) == [
+        "[user]S\n\na</s>[assistant]⟦b</s>⟧"
+    ]
+
+
+def test_each_answer_follows_what_it_would_at_inference_when_reasoning_is_dropped():
+    body = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+    row = {"messages": chat("a", "<think>x</think>b", "c", "<think>y</think>d")}
+    assert shown(with_template(TURNS % ("", body, "")), row) == [
+        "[user]a</s>[assistant]⟦<think>x</think>b</s>⟧",
+        "[user]a</s>[assistant]b</s>[user]c</s>[assistant]⟦<think>y</think>d</s>⟧",
+    ]
+
+
+def test_a_cue_that_the_answer_does_not_follow_is_never_shifted():
+    enc = with_template(TURNS % ("", "{{ m.content }}", "<think>"))
+    assert shown(enc, {"messages": chat("a", "<think>x")}) == [
+        "[user]a</s>[assistant]<think>⟦x</s>⟧"
+    ]
+    with pytest.raises(Skip, match="--template_name"):
+        shown(enc, {"messages": chat("a", "no thought")})
+
+
+def test_tools_as_text():
+    assert shown(encoder("hh"), TOOL_ROW) == [
+        'You can call these tools:\n[{"name": "add"}]\n\nHuman: 1+1?\n\nAssistant:'
+        '⟦ {"name": "add", "arguments": {"a": 1}}⟧\n\nHuman: 2\n\nAssistant:⟦ Two.</s>⟧'
+    ]
+
+
+def test_tools_in_the_templates_own_form():
+    offer = "{% for t in tools or [] %}<{{ t.function.name }}>{% endfor %}"
+    body = "{{ m.content }}{% for c in m.tool_calls or [] %}call({{ c.function.arguments.a }}){% endfor %}"
+    assert shown(with_template(offer + TURNS % ("", body, "")), TOOL_ROW) == [
+        "<add>[user]1+1?</s>[assistant]⟦call(1)</s>⟧[tool]2</s>[assistant]⟦Two.</s>⟧"
+    ]
+
+
+def test_a_jinja_file(tmp_path):
+    path = tmp_path / "t.jinja"
+    path.write_text("{% for m in messages %}{{ m.content }}|{% endfor %}", encoding="utf-8")
+    assert shown(encoder(str(path)), {"prompt": "a", "completion": "b"}) == ["a|⟦b|</s>⟧"]
+    path.write_text("{% for %}", encoding="utf-8")
+    with pytest.raises(UserError, match="line 1 of the template"):
+        encoder(str(path))
+    with pytest.raises(UserError, match="unknown template vicunna.*vicuna"):
+        encoder("vicunna")
+
+
+@pytest.mark.parametrize("has_bos", [True, False])
+@pytest.mark.parametrize("row", [{"messages": chat("a", "b")}, {"prompt": "a", "completion": "b"}])
+def test_there_is_at_most_one_bos(has_bos, row):
+    own = with_template(
+        "{{ bos_token }}" + TURNS % ("", "{{ m.content }}", ""), tiny.tokenizer(bos=has_bos)
+    )
+    for enc in (own, encoder("zephyr", tiny.tokenizer(bos=has_bos))):
+        for kind in ("answers", "prompts"):
+            [text] = shown(enc, row, kind)
+            assert text.count("<s>") == text.startswith("<s>") == has_bos

@@ -1,0 +1,142 @@
+import itertools
+import random
+
+import pytest
+
+from rlhf.data.layouts import Skip
+from rlhf.data.scoring import RewardEncoder
+from tests import tiny
+from tests.data.helpers import chat, encoder, record, shown
+
+PIECES = [*tiny.WORDS, " ", " ", "\n", "\n\n", ".", "{{", "\\"]
+
+
+def sequences(enc, row, kind="answers"):
+    return [s for item in getattr(enc, kind)(record(row)) for s in item.example.sequences]
+
+
+def spans(sequence):
+    start = 0
+    for trained, run in itertools.groupby(sequence.is_answer):
+        end = start + len(list(run))
+        if trained:
+            yield start, end
+        start = end
+
+
+@pytest.mark.parametrize("kind, bos", [("bytes", False), ("bytes", True), ("pieces", True)])
+@pytest.mark.parametrize("template", ["alpaca", "vicuna", "hh", "zephyr", "chatml"])
+def test_prefix_is_the_inference_prompt_and_trained_ids_are_the_answer(template, kind, bos):
+    rng, tok = random.Random(f"{template}{kind}{bos}"), tiny.tokenizer(kind, bos)
+    enc, seen = encoder(template, tok), set()
+
+    def text():
+        return "".join(
+            rng.choices(PIECES, k=rng.randint(0, 3))
+            + ["ok"]
+            + rng.choices(PIECES, k=rng.randint(0, 9))
+        )
+
+    def at_inference(turns):
+        options = {"chat_template": enc.chat.source, "add_generation_prompt": True}
+        return tok.apply_chat_template(turns, **options)["input_ids"]
+
+    for _ in range(40):
+        system = chat(system=rng.choice([None, text()]))
+        turns = chat(*(text() for _ in range(2 * rng.randint(1, 5))))
+        enc.max_length = rng.choice([40, 60, 150, 300, 2000])
+        enc.max_prompt_length = enc.max_length // 2
+        got = sequences(enc, {"messages": system + turns})
+        trained = [(s, start, end) for s in got for start, end in spans(s)]
+        kept = turns[-2 * len(trained) :]
+        assert all(len(s.ids) <= enc.max_length and s.ids.count(1) == bos for s in got)
+        for n, (s, start, end) in enumerate(trained):
+            prompt, prefix = at_inference(system + kept[: 2 * n + 1]), s.ids[:start]
+            if prefix != prompt:  # cut on the left, which only a last exchange can be
+                assert (
+                    len(trained) == 1
+                    and len(s.ids) == enc.max_length
+                    and start >= enc.max_prompt_length
+                )
+                assert prefix == prompt[:bos] + prompt[len(prompt) - start + bos :]
+            want = " " * (template in ("vicuna", "hh")) + kept[2 * n + 1]["content"]
+            want += enc.chat.end * (template != "hh" or n == len(trained) - 1)
+            said = tok.decode(s.ids[:end])[len(tok.decode(prefix)) :]
+            assert said == want or (end == enc.max_length and want.startswith(said))
+            seen.add((prefix != prompt, len(kept) < len(turns)))
+    assert {(False, False), (False, True), (True, True)} <= seen  # whole, dropped and cut all arose
+
+
+def test_the_end_token_is_trained_although_it_is_the_pad_token():
+    enc, rows = encoder(), [{"prompt": "a", "completion": " cat" * n, "reward": 1} for n in (2, 5)]
+    pair = {"prompt": "a", "chosen": " cat" * 2, "rejected": " cat" * 5}
+    for got in (
+        [s for row in rows for s in sequences(enc, row)],
+        [s for row in rows for s in sequences(enc, row, "rewarded")],
+        sequences(enc, pair, "pairs"),
+    ):
+        assert [(sum(s.is_answer), s.ids[-1], s.is_answer[-1]) for s in got] == [
+            (3, 0, True),
+            (6, 0, True),
+        ]
+
+
+@pytest.mark.parametrize(
+    "kind, prompt, answer",
+    [("bytes", "a\n", "\n"), ("pieces", "a hel", "lo cat"), ("bytes", "a hel", "lo")],
+)
+def test_no_token_spans_the_join(kind, prompt, answer):
+    tok = tiny.tokenizer(kind)
+    answer += "" if answer.strip() else "\nok"
+    assert tok.encode(prompt + answer)[: len(tok.encode(prompt))] != tok.encode(prompt)
+    [s] = sequences(encoder(tok=tok), {"prompt": prompt, "completion": answer})
+    assert s.ids[: s.is_answer.index(True)] == tok.encode(prompt)
+    assert tok.decode(s.ids) == prompt + answer + "</s>"
+
+
+def test_a_long_prompt_loses_its_start_and_the_answer_survives():
+    row = {"prompt": " dog" * 39 + " sat", "completion": " yes no"}
+    assert shown(encoder(max_length=16), row) == [" dog" * 12 + " sat⟦ yes no</s>⟧"]
+
+
+def test_both_answers_get_the_same_cut_prompt_with_bos_and_cue():
+    enc = encoder("zephyr", tiny.tokenizer(bos=True), max_length=32, max_prompt_length=20)
+    row = {"prompt": " dog" * 100, "chosen": " yes", "rejected": " no" * 60}
+    chosen, rejected = (text.split("⟦") for text in shown(enc, row, "pairs"))
+    assert (
+        chosen[0] == rejected[0]
+        and chosen[0].startswith("<s> dog")
+        and chosen[0].endswith("<|assistant|>\n")
+    )
+    assert (chosen[1], rejected[1]) == (" yes</s>⟧", " no" * 12 + "⟧")
+    [prompt] = sequences(enc, row, "prompts")
+    assert prompt.ids == sequences(enc, row, "pairs")[0].ids[:20]
+
+
+def test_a_short_answer_loses_nothing_to_a_long_one():
+    row = {"prompt": " dog" * 8, "chosen": " yes" * 3, "rejected": " no" * 60}
+    got = sequences(encoder(max_length=32), row, "pairs")
+    assert [(len(s.ids), sum(s.is_answer)) for s in got] == [(12, 4), (32, 24)]
+
+
+def test_no_room_for_an_answer_names_the_flag():
+    with pytest.raises(Skip, match="--max_length"):
+        shown(encoder("zephyr", max_length=4), {"prompt": "a", "completion": "b"})
+
+
+def test_a_long_conversation_keeps_its_system_turn_and_newest_exchanges(monkeypatch):
+    enc, row = encoder("hh", max_length=60), {"messages": chat(*map(str, range(330)), system="S")}
+    [text] = shown(enc, row)
+    assert text.startswith("S\n\nHuman: 3") and text.endswith("⟦ 329</s>⟧")
+    encode, lengths = enc.chat.encode, []
+    monkeypatch.setattr(enc.chat, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    prompts = shown(enc, row, "prompts")
+    assert len(prompts) == 165 and prompts[-1].endswith("Human: 328\n\nAssistant:")
+    assert max(lengths) < 300  # the work follows the limit, not the conversation's length
+
+
+@pytest.mark.parametrize("form", ["chat", "text", "pair", "completion"])
+def test_a_reward_model_gets_one_bos(form):
+    reader = RewardEncoder(encoder("zephyr", tiny.tokenizer(bos=True)), form)
+    [item] = reader.pairs(record({"prompt": "a", "chosen": "b", "rejected": "c"}))
+    assert [s.ids.count(1) for s in item.example.sequences] == [1, 1]

@@ -1,0 +1,101 @@
+import importlib.util
+
+import pytest
+
+from rlhf.flags import parse
+from rlhf.flags.parser import declared
+from rlhf.messages import UserError
+from tests.running import SCRIPTS, module_of
+
+BASE = "--model_name m --train_file d"
+
+
+def flags(line, script="sft"):
+    return parse(module_of(script).Args, line.split(), demo=script)
+
+
+def test_spellings():
+    args = flags("--model-name=m --data_name d --max_source_length 9 --use-peft --merge_lora False --target_modules a,b --max_target_length 5 --stop_sequences A,B C")  # fmt: skip  # noqa: E501
+    assert (args.model_name_or_path, args.dataset_name, args.max_prompt_length) == ("m", "d", 9)
+    assert (args.use_peft, args.merge_lora, args.max_new_tokens) == (True, False, 5)
+    assert (args.target_modules, args.stop_sequences) == (["a", "b"], ["A,B", "C"])
+
+
+@pytest.mark.parametrize(
+    "script, line, message",
+    [
+        ("sft", "--learning_rat 1", "Did you mean --learning_rate"),
+        ("sft", "--learning_rate fast", "--learning_rate: takes a number"),
+        ("sft", "--learning_rate nan", "finite"),
+        ("sft", "--batch_size 0", "at least 1"),
+        ("sft", "--use_peft maybe", "true or false"),
+        ("sft", "--lr_scheduler_type step", "cosine"),
+        ("sft", "--optim sgd", "always AdamW"),
+        ("sft", "--torch_dtype float16", "loss scaling.*bfloat16"),
+        ("sft", "--dataset_name x", "contradict"),
+        ("sft", "--load_in_4bit", "--use_peft"),
+        ("sft", "--load_in_4bit --load_in_8bit --use_peft", "contradict"),
+        ("sft", "--use_peft --num_layers_unfrozen 1", "only one"),
+        ("sft", "--batch_size 3 --per_device_train_batch_size 2", "only one"),
+        ("sft", "--resume", "--output_dir"),
+        ("sft", "--reward_label X", "needs --reward_model"),
+        ("ilql", "--tau 1", "below 1"),
+        ("ppo", "", "no reward"),
+        ("ppo", "--reward_fn f --top_k 5", "distribution"),
+        ("ppo", "--reward_fn f --temperature 0", "distribution"),
+        ("ppo", "--reward_fn f --batch_size 4 --mini_batch_size 8", "--mini_batch_size"),
+    ],
+)
+def test_bad_flags(script, line, message):
+    with pytest.raises(UserError, match=message):
+        flags(f"{BASE} {line}", script)
+
+
+@pytest.mark.parametrize("line", ["--model_name m", "--train_file d"])
+def test_half_a_command_points_to_the_recipes(line):
+    with pytest.raises(UserError, match="recipes"):
+        flags(line)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        flags(f"{BASE} --log_with wandb")
+
+
+def test_duration_and_batch(monkeypatch):
+    assert flags(BASE).max_steps == 2400 and flags(f"{BASE} --num_train_epochs 2").max_steps is None
+    assert flags(f"{BASE} --num_train_epochs 2 --max_steps 5").max_steps == 5
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert flags(f"{BASE} --gradient_accumulation_steps 2").batch_size == 4 * 2 * 3
+    assert flags(f"{BASE} --batch_size 5").batch_size == 5
+    ppo = flags(f"{BASE} --reward_fn f", "ppo")
+    assert (ppo.batch_size, ppo.rollouts_per_update) == (24, 3)
+
+
+def test_flags_override_a_config(tmp_path):
+    config = tmp_path / "a.toml"
+    (tmp_path / "d.jsonl").touch()
+    text = 'model_name = "m"\ntrain_file = "d.jsonl"\nmax_steps = 9\ndecode_beta = [0, -2.5]\ntwo_qs = false\n'
+    config.write_text(text, encoding="utf-8")
+    args = flags(f"--config {config}", "ilql")
+    assert (args.train_file, args.decode_beta, args.two_qs) == (
+        str(tmp_path / "d.jsonl"),
+        [0, -2.5],
+        False,
+    )
+    args = flags(f"--config {config} --dataset x --num_train_epochs 1", "ilql")
+    assert (args.train_file, args.dataset_name, args.max_steps) == (None, "x", None)
+    config.write_text("max_step = 9", encoding="utf-8")
+    with pytest.raises(UserError, match="a.toml.*--max_steps"):
+        flags(f"--config {config}")
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_no_arguments_means_the_demo_and_help_shows_every_default(script, capsys):
+    assert flags("", script) == flags("--config demo", script)
+    assert "running the demo" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        flags("--help", script)
+    text, names = capsys.readouterr().out, declared(module_of(script).Args)
+    assert all(f"--{name} " in text for name in names) and text.count("(default:") == len(names)

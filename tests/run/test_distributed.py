@@ -1,0 +1,138 @@
+"""The split over ranks and micro-batches never changes the result."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlhf.batch import Example, Sequence
+from rlhf.run import Run, distributed
+from tests import running, tiny
+
+
+def assert_same_run(folder, other):
+    rows, others = running.read_log(folder), running.read_log(other)
+    for row, want in zip(rows, others, strict=True):
+        assert row | {"step_time": 0} == pytest.approx(want | {"step_time": 0}, rel=1e-4, abs=1e-4)
+        for name in {"loss", "grad_norm"} & row.keys():
+            assert abs(row[name] - want[name]) <= 1e-4 * max(1, abs(want[name]))
+    assert running.read_log(folder, "samples") == running.read_log(other, "samples")
+
+
+def check_ranks_at_the_end():
+    """Every rank must hold the same weights, heads and targets, and must reduce once an update."""
+    save, all_reduce, reductions = Run.save_model, torch.distributed.all_reduce, []
+
+    def save_model(run):
+        everything = torch.cat([x.flatten() for x in run.model.state_dict().values()])
+        assert all(torch.equal(everything, other) for other in distributed.gather(everything))
+        updates = int(next(iter(run.optimizer.local.state.values()))["step"])
+        assert len(reductions) == updates + 1  # one bucket here; and DDP's rehearsal
+        save(run)
+
+    Run.save_model = save_model
+    torch.distributed.all_reduce = lambda *a, **k: reductions.append(1) or all_reduce(*a, **k)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("script", running.SCRIPTS)
+def test_one_two_and_three_ranks_agree(train, script, lora):
+    # 17 rows in steps of 5 leave a last step of 2, and so a rank with no rows.
+    flags = {"max_steps": 10, "batch_size": 5, "use_peft": lora, "learning_rate": 3e-4}
+    flags |= {"lr_scheduler_type": "cosine", "warmup_steps": 2, "eval_steps": 5}
+    one, patch = train(script, **flags), check_ranks_at_the_end
+    two = train(
+        script, ranks=2, patch=patch, micro_batch_tokens=1, gradient_checkpointing=True, **flags
+    )
+    flags |= {} if script == "reward" else {"sampling_batch_size": 1}
+    three = train(
+        script, ranks=3, patch=patch, micro_batch_tokens=30, shard_optimizer=True, **flags
+    )
+    assert_same_run(two, one)
+    assert_same_run(three, one)
+    assert all(x.any() for name, x in running.weights(two).items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    "script, family", [("orpo", "bloom"), ("reward", "bert"), ("sft", "gemma3")]
+)
+def test_padded_models_encoders_and_unused_weights(train, saved, script, family):
+    flags = {"model": saved(family), "batch_size": 1, "max_eval_samples": 1}
+    assert_same_run(train(script, ranks=2, **flags), train(script, **flags))
+
+
+def test_ranks_stop_early_together_and_survive_empty_answers(train):
+    letters = list("aeiou ")  # most answers end at once, so a rank's may all be empty
+    flags = {
+        "early_stopping": True,
+        "target_kl": 1e-4,
+        "ppo_epochs": 4,
+        "stop_sequences": letters,
+        "max_steps": 6,
+    }
+    one, full = train("ppo", **flags), train("ppo", **flags | {"early_stopping": False})
+    assert_same_run(train("ppo", ranks=2, patch=check_ranks_at_the_end, **flags), one)
+    assert running.steps(one)[-1]["loss"] != running.steps(full)[-1]["loss"]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
+    examples = [Example([Sequence.join([0] * n, [1])]) for n in (30, 2, 9, 9, 4, 4, 1, 1)]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    shares = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        shares.append(
+            [[len(e.sequences[0].ids) for e in b] for b in distributed.split(examples, 16, packed)]
+        )
+    assert [sum(map(sum, share)) for share in shares] == [33, 35]
+    costs = [sum(b) if packed else len(b) * max(b) for share in shares for b in share if len(b) > 1]
+    assert costs and max(costs) <= 16
+
+
+def torchrun(options, script, words):
+    launcher = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    return subprocess.Popen(
+        [*launcher, f"train_{script}.py", *words],
+        cwd=running.ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def test_two_launchers_on_loopback(train, argv, tmp_path):
+    options = (
+        f"--nnodes 2 --nproc_per_node 1 --master_addr 127.0.0.1 --master_port {running.free_port()}"
+    )
+    nodes = [
+        torchrun(f"{options} --node_rank {n}", "sft", argv("sft", tmp_path / "out")) for n in (0, 1)
+    ]
+    main, other = (node.communicate(timeout=180)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], main + other
+    assert "trainable parameters" in main and "trainable" not in other and "rows:" not in other
+    assert_same_run(tmp_path / "out", train("sft"))
+    assert json.loads((tmp_path / "out/args.json").read_bytes())["run"]["ranks"] == 2
+
+
+def crash_once(prompts, completions, **columns):
+    """A reward function whose rank 1 dies in the first attempt, once there is a checkpoint."""
+    first = os.environ.get("RANK") == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if first and os.path.exists(
+        os.path.join(sys.argv[sys.argv.index("--output_dir") + 1], "checkpoint-1")
+    ):
+        raise RuntimeError("the reward server fell over")
+    return tiny.reward(prompts, completions)
+
+
+def test_an_error_on_one_rank_ends_all_and_torchrun_recovers(train, argv, tmp_path):
+    flags = {"reward_fn": f"{__file__}:crash_once", "save_steps": 1, "resume": True}
+    options = f"--nproc_per_node 2 --max-restarts 1 --master_addr 127.0.0.1 --master_port {running.free_port()}"
+    launcher = torchrun(options, "ppo", argv("ppo", tmp_path / "out", **flags))
+    output = launcher.communicate(timeout=180)[0]
+    assert launcher.returncode == 0 and "the reward server fell over" in output, output
+    assert "resuming from" in output
+    running.assert_identical(tmp_path / "out", train("ppo", ranks=2))

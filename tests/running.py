@@ -1,0 +1,131 @@
+"""Running the scripts: in this process, or as ranks forked from one that has done the imports."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from rlhf.flags import parse
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ["sft", "orpo", "reward", "ilql", "ppo"]
+REWARD_FN = f"{ROOT / 'tests/tiny.py'}:reward"
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(
+    ["train_ppo", "tests.tiny", "torch._dynamo", "torch.distributed.optim"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
+)
+
+
+def command(script, model, data, output, /, **flags):
+    """A quick run's command line. A flag given as None is left out."""
+    settings = {"model_name_or_path": model, "train_file": data, "output_dir": output}
+    settings |= {"torch_dtype": "float32", "device": "cpu", "max_steps": 3, "batch_size": 4}
+    settings |= {"learning_rate": 1e-3, "validation_split_percentage": 20}
+    if script != "reward":
+        settings |= {"max_new_tokens": 6, "num_eval_prompts": 3}
+    if script in ("ppo", "grpo"):
+        settings |= {"mini_batch_size": 2, "ppo_epochs": 2}
+        settings |= {} if "reward_model_name_or_path" in flags else {"reward_fn": REWARD_FN}
+    if script == "ilql":
+        settings |= {"alpha": 0.3}
+    words = []
+    for name, value in (settings | flags).items():
+        values = value if isinstance(value, list) else [value]
+        words += [f"--{name}", *map(str, values)] if value is not None else []
+    return words
+
+
+def module_of(script):
+    package = "examples." if script in ("dpo", "grpo") else ""
+    return importlib.import_module("sample" if script == "sample" else f"{package}train_{script}")
+
+
+def call(script, argv):
+    module = module_of(script)
+    module.main(parse(module.Args, [str(word) for word in argv], demo=script))
+
+
+def as_rank(script, argv, environment, log, patch):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    with open(log, "a", encoding="utf-8") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if patch:
+        patch()
+    sys.argv = [module_of(script).__file__, *argv]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    """A script on `count` ranks, with the environment that torchrun gives. `patch` runs in each."""
+
+    def __init__(self, script, argv, count, log, patch=None):
+        shared = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        self.log, self.processes = Path(log), []
+        for rank in range(count):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+            process = FORK.Process(target=as_rank, args=(script, argv, shared | own, log, patch))
+            process.start()
+            self.processes.append(process)
+
+    def alive(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        return self.wait()
+
+    def wait(self, seconds=120):
+        for process in self.processes:
+            process.join(seconds)
+        if self.alive():
+            self.kill()
+            raise TimeoutError(self.output)
+        return [process.exitcode for process in self.processes]
+
+    def succeed(self):
+        assert set(self.wait()) == {0}, self.output
+        return self
+
+    @property
+    def output(self):
+        return self.log.read_text(encoding="utf-8")
+
+
+def read_log(folder, name="metrics"):
+    with (Path(folder) / f"{name}.jsonl").open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def steps(folder):
+    return [row for row in read_log(folder) if "step_time" in row]
+
+
+def weights(folder):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    assert files
+    return {f"{path.name}/{key}": x for path in files for key, x in load_file(path).items()}
+
+
+def assert_identical(folder, other):
+    """The same weights, metrics and samples, to the last bit."""
+    torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
+    timeless = [[row | {"step_time": 0} for row in read_log(f)] for f in (folder, other)]
+    assert timeless[0] == timeless[1]
+    assert read_log(folder, "samples") == read_log(other, "samples")

@@ -1,0 +1,79 @@
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rlhf import attention
+from rlhf.batch import Example, Sequence, collate
+
+
+def compare_with_each_sequence_alone(
+    seed, longest, function=attention.packed_attention, dtype=torch.float32, device="cpu"
+):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def ids():
+        return rng.choices(range(3), k=rng.randint(1, longest))
+
+    prompts = [ids() for _ in range(4)]
+    examples = [
+        Example([Sequence.join(p, ids()) for _ in range(rng.randint(1, 3))]) for p in prompts
+    ]
+    examples.append(Example([Sequence.join([1], [2, 2, 0]), Sequence.join([1], [2])]))  # all shared
+    batch = collate(examples, torch.device(device), packed=True)
+    # q, k and v depend on token and position alone, so a shared row has only one meaning.
+    table = torch.randn(3, 2 * longest + 3, 8, 16, device=device, requires_grad=True)
+
+    def qkv(tokens, positions, dtype):
+        return table[tokens, positions].to(dtype).split([4, 2, 2], dim=1)
+
+    got = function(*qkv(batch.input_ids[0], batch.position_ids[0], dtype), batch.packing, 0.3)
+    got, want = got[batch.rows].float(), []
+    for s in (sequence for example in examples for sequence in example.sequences):
+        q, k, v = (x.transpose(0, 1) for x in qkv(s.ids, range(len(s.ids)), torch.float32))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+        want.append(out.transpose(0, 1)[:-1][s.is_answer[1:]])
+    want, upstream = torch.cat(want), torch.randn_like(got)
+    grads = [torch.autograd.grad(out, table, upstream)[0] for out in (got, want)]
+    for x, y in ((got, want), grads):
+        assert (x - y).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * y.norm()
+
+
+@pytest.mark.parametrize("longest", [3, 30, 700])
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_rows_match_each_sequence_alone(seed, longest):
+    compare_with_each_sequence_alone(seed, longest)
+
+
+def test_bf16():
+    compare_with_each_sequence_alone(0, 30, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_layout_given_to_flash_attention(seed, monkeypatch):
+    def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+        """Flash attention's contract: a causal window aligned at the bottom right."""
+        assert window_size == (-1, 0) and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+        outputs = []
+        for (a, b), (c, d) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
+            mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(int((d - c) - (b - a)))
+            parts = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+            outputs.append(
+                F.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=enable_gqa)
+            )
+        return torch.cat(outputs, dim=1).transpose(0, 1)
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen)
+    compare_with_each_sequence_alone(seed, 9, attention.flash_attention)
+
+
+def test_a_shared_prompt_runs_once_and_nothing_is_padded():
+    pair = Example([Sequence.join([1, 2, 3], [4, 5, 0]), Sequence.join([1, 2, 3], [6, 0])])
+    batch = collate([pair, Example([Sequence.join([7], [8])])], torch.device("cpu"), packed=True)
+    assert batch.input_ids.tolist() == [[1, 2, 3, 4, 5, 6, 7]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 3, 0]]
+    assert batch.rows.tolist() == [2, 3, 4, 2, 5, 6]
+    assert batch.targets.tolist() == [4, 5, 0, 6, 0, 8]

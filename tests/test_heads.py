@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+
+from rlhf.generate import next_token_probs
+from rlhf.heads import ILQLHeads, ValueHead
+from tests import golden
+
+NAMES = {"w1": "inner.weight", "b1": "inner.bias", "w2": "out.weight", "b2": "out.bias"}
+
+
+def fill(heads, values):
+    for head, value in zip(heads, values, strict=True):
+        head.load_state_dict({NAMES[key]: torch.tensor(x) for key, x in value.items()})
+
+
+@pytest.mark.parametrize("case", golden.load("ilql_polyak")["cases"])
+def test_polyak_golden(float64, case):
+    heads, given, expected = ILQLHeads(2, 3, two_qs=True), case["input"], case["expected"]
+    fill(heads.target_q, given["target"])
+    for online, targets in zip(given["online"], expected["target"], strict=True):
+        fill(heads.q, online)
+        heads.sync_targets(case["params"]["alpha"])
+        for head, want in zip(heads.target_q, targets, strict=True):
+            for key, name in NAMES.items():
+                golden.check(head.get_parameter(name), want[key])
+    hidden, want = torch.tensor(given["hidden"]), torch.tensor(expected["target_q"])
+    golden.check(torch.stack([head(hidden) for head in heads.target_q]), want)
+    golden.check(heads(hidden, torch.arange(3)).target_q, want.amin(0).diagonal())
+
+
+@pytest.mark.parametrize("case", golden.load("ilql_decode")["cases"])
+def test_steering_golden(float64, case):
+    params, given = case["params"], case["input"]
+    heads = ILQLHeads(2, len(given["logits"]), params["two_qs"]).requires_grad_(False)
+    constants = [(heads.v, [given["v"]]), *zip(heads.q, given["q"], strict=False)]
+    for head, output in [*constants, *zip(heads.target_q, given["target_q"], strict=False)]:
+        head.out.weight.zero_()
+        head.out.bias.copy_(torch.tensor(output))
+    logits = heads.steer(torch.tensor([given["logits"]]), torch.ones(1, 2), params["beta"])
+    [probs] = next_token_probs(logits, params["temperature"], params["top_k"], 1.0)
+    one_hot = torch.eye(len(probs))[case["expected"].get("token", 0)]
+    golden.check(probs, case["expected"].get("probs", one_hot))
+
+
+def test_a_slow_target_still_moves():
+    heads = ILQLHeads(1, 1, two_qs=False).requires_grad_(False)
+    heads.q[0].out.bias.fill_(2)
+    heads.target_q[0].out.bias.fill_(1)
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(1000):
+            heads.sync_targets(1e-4)
+    assert heads.target_q[0].out.bias.item() == pytest.approx(1.095, abs=1e-3)
+
+
+def test_fused_heads_match_dense_ones():
+    torch.manual_seed(0)
+    heads, hidden, actions = ILQLHeads(4, 3000, True), torch.randn(9, 4), torch.randint(3000, (9,))
+    dense = copy.deepcopy(heads)
+    out, upstream = heads(hidden, actions), torch.randn(2, 2, 9)
+    q = torch.stack([head(hidden) for head in dense.q])
+    got = (out.q * upstream[0] + out.q_logsumexp * upstream[1] + out.v).sum()
+    want = (
+        q[:, range(9), actions] * upstream[0] + q.logsumexp(-1) * upstream[1] + dense.v(hidden).T
+    ).sum()
+    (got + want).backward()
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(
+        *([p.grad for p in module.parameters()] for module in (heads, dense))
+    )
+    assert not out.target_q.requires_grad
+
+
+def test_values_stay_fp32_under_autocast():
+    hidden = torch.randn(3, 4, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = [ValueHead(4)(hidden), *ILQLHeads(4, 5, True)(hidden, torch.arange(3))]
+    assert {x.dtype for x in outputs} == {torch.float32}

@@ -1,0 +1,84 @@
+"""The Triton kernels without a GPU: run in Triton's interpreter, and compiled for two GPUs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlhf import logprobs
+from rlhf.logprobs import Tiling, Transform
+from tests.running import ROOT
+from tests.test_logprobs import compare_with_autograd
+
+pytest.importorskip("triton")
+from rlhf import kernels  # noqa: E402
+
+interpreted = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="test_cuda.py runs them natively"
+)
+TRITON = Tiling(3, 40, kernels.tile_forward, kernels.tile_backward)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(12))
+def test_values_and_gradients_match_autograd(seed, dtype, monkeypatch):
+    monkeypatch.setattr(kernels, "BLOCK", 16)  # several blocks to a row, the last one ragged
+    compare_with_autograd(seed, TRITON, dtype)
+
+
+def check_offsets_past_int32(device):
+    # Only three rows of this memory are ever touched.
+    tile = torch.empty(2**31 + 8, dtype=torch.bfloat16, device=device).as_strided(
+        (3, 8), (2**30, 1)
+    )
+    small = tile.copy_(torch.randn(3, 8)).contiguous()
+    targets, terms = torch.tensor([1, 9, 7], device=device), torch.rand(4, 3, device=device)
+    got, want = torch.empty(2, 3, 3, device=device)
+    for module, x, out in ((kernels, tile, got), (logprobs, small, want)):
+        module.tile_forward(x, targets, Transform(), True, out)
+        module.tile_backward(x, targets, Transform(), True, terms)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(tile, small)
+
+
+@interpreted
+def test_offsets_past_int32():
+    check_offsets_past_int32("cpu")
+
+
+@interpreted
+def test_kernels_are_used_only_if_they_agree_with_pytorch(monkeypatch):
+    cpu = torch.device("cpu")
+    assert logprobs.checked_triton(Tiling(), cpu).forward is kernels.tile_forward
+    monkeypatch.setattr(kernels, "tile_backward", lambda tile, *_: tile.zero_())
+    with pytest.warns(UserWarning, match="Using PyTorch"):
+        assert logprobs.checked_triton(Tiling(), cpu) == Tiling()
+
+
+COMPILE = """
+import itertools, triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from rlhf import kernels
+
+variants = [("*bf16", True), ("*fp32", False)]
+both = [kernels.forward_kernel, kernels.backward_kernel]
+for kernel, arch, (pointer, on) in itertools.product(both, (80, 90), variants):
+    types = [pointer, "*i64", "*fp32", "i32", "i32", "i32", "fp32", "fp32"] + ["constexpr"] * 3
+    constants = {"SOFTCAP": on, "ENTROPY": on, "BLOCK": kernels.BLOCK}
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": 8})
+    assert compiled.asm["cubin"] and f"sm_{arch}" in compiled.asm["ptx"]
+    print("compiled")
+"""
+
+
+def test_kernels_compile_for_sm_80_and_sm_90(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILE], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.stdout.count("compiled") == 8, done.stderr

@@ -1,0 +1,126 @@
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlhf.heads import ILQLHeads
+from rlhf.logprobs import Tiling, Transform, fused_logprobs, plain_logprobs
+
+
+def compare_with_autograd(seed, tiling, dtype=torch.float32, device="cpu", size=1):
+    """A random case: ragged tiles, bias, scale, cap, temperature, and a weight for each output."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    n, width, vocabulary = size * rng.randint(4, 9), 16, size * rng.randint(20, 70)
+    hidden, weight, bias = (
+        torch.randn(n, width),
+        torch.randn(vocabulary, width) / 3,
+        torch.randn(vocabulary),
+    )
+    inputs = [hidden.to(dtype), weight.to(dtype)] + ([bias.to(dtype)] if seed % 2 else [])
+    targets, upstream = torch.randint(vocabulary, (n,)), torch.randn(3, n)
+    targets[:2] = torch.tensor([0, vocabulary - 1])
+    upstream[:, 2] = 0
+    transform = Transform(rng.choice([1, 0.3]), [0, 0, 2.5][seed % 3], rng.choice([1, 0.7]))
+    entropy = seed % 4 < 2
+
+    def run(function, cast, **options):
+        leaves = [cast(x).detach().requires_grad_() for x in inputs]
+        where = leaves[0].device
+        scores = function(*[*leaves, None][:3], targets.to(where), transform, entropy, **options)
+        outputs = torch.stack([x for x in scores if x is not None])
+        grads = torch.autograd.grad(outputs, leaves, upstream[: len(outputs)].to(outputs))
+        return [x.double().cpu() for x in (outputs, *grads)]
+
+    got = run(fused_logprobs, lambda x: x.to(device), tiling=tiling)
+    for x, want in zip(got, run(plain_logprobs, torch.Tensor.double), strict=True):
+        assert (x - want).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * want.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(12))
+def test_values_and_gradients_match_autograd(seed, dtype):
+    compare_with_autograd(seed, Tiling(rows=3, columns=16), dtype)
+
+
+def test_the_plain_form_is_a_log_softmax():
+    hidden, weight, targets = torch.randn(4, 8), torch.randn(11, 8), torch.arange(4)
+    scores = plain_logprobs(hidden, weight, None, targets, Transform(temperature=0.7), entropy=True)
+    softmax = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
+    torch.testing.assert_close(
+        (scores.logp, scores.entropy), (softmax.log_prob(targets), softmax.entropy())
+    )
+
+
+@pytest.mark.parametrize("n", [0, 3])
+def test_no_tokens_or_no_upstream_gives_zero_gradients(n):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(n, 4), (9, 4), (9,)]]
+    (0 * fused_logprobs(*leaves, torch.arange(n)).logp).sum().backward()
+    assert not any(leaf.grad.any() for leaf in leaves)
+
+
+def test_backward_can_run_twice():
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(3, 4), (9, 4), (9,)]]
+    loss = fused_logprobs(*leaves, torch.arange(3)).logp.sum()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, leaves, retain_graph=True) for _ in "12")
+    )
+
+
+def test_many_tiles_lose_no_more_precision_than_one():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1024, 16).bfloat16(), torch.randn(64, 16).bfloat16()
+    targets = torch.randint(64, (1024,))
+
+    def grad(function, dtype, **options):
+        leaf = weight.to(dtype).detach().requires_grad_()
+        function(hidden.to(dtype), leaf, None, targets, **options).logp.sum().backward()
+        return leaf.grad.double()
+
+    want = grad(plain_logprobs, torch.float64)
+    one, many = (grad(fused_logprobs, torch.bfloat16, tiling=Tiling(rows=r)) for r in (1024, 4))
+    assert (many - want).norm() < 2 * (one - want).norm()
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that tensors made inside it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor):
+                storage = x.untyped_storage()
+                reference = torch.multiprocessing.reductions.StorageWeakRef(storage)
+                self.live[reference] = storage.nbytes()
+        self.live = {reference: n for reference, n in self.live.items() if not reference.expired()}
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_memory_does_not_grow_with_tokens_times_vocabulary(training):
+    weight = torch.randn(128_000, 2, requires_grad=True)
+
+    def peak(n):
+        with PeakBytes() as meter, torch.set_grad_enabled(training):
+            scores = fused_logprobs(torch.randn(n, 2), weight, None, torch.arange(n), entropy=True)
+            if training:
+                (scores.logp + scores.entropy).sum().backward()
+        return meter.peak
+
+    small, large = peak(1024), peak(8192)
+    assert 0 < large - small < 0.01 * (8192 - 1024) * 128_000 * 4
+
+
+def test_no_ilql_head_holds_tokens_times_vocabulary():
+    heads = ILQLHeads(2, 50_000, two_qs=True)
+    with PeakBytes() as meter:
+        out = heads(torch.randn(4096, 2), torch.arange(4096))
+        (out.q_logsumexp - out.q).sum().backward()
+    assert meter.peak < 0.05 * 4096 * 50_000 * 4

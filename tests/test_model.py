@@ -1,0 +1,122 @@
+"""Our path through a model against the model's own forward, with the probes that choose it."""
+
+import pytest
+import torch
+import transformers as hf
+
+from rlhf import probe
+from rlhf.batch import Example, Sequence
+from rlhf.flags.groups import TuningFlags
+from rlhf.messages import UserError
+from rlhf.model import Policy, Reference
+from rlhf.pretrained.load import load_policy
+from tests import tiny
+
+EXAMPLES = [
+    Example(
+        [Sequence.join([3, 4, 0, 5], [6, 7, 0]), Sequence.join([3, 4, 0, 5], [6, 9, 8, 7, 2, 0])]
+    ),
+    Example([Sequence([9, 8, 7, 0, 6, 5, 0], [False, True, True, True, False, True, True])]),
+    Example([Sequence.join([2], [0])]),
+]
+PADDED = {"bloom", "gemma2", "mistral", "lfm2"}
+
+
+def policy_from(folder, dtype="float32", **flags):
+    args = TuningFlags(
+        model_name_or_path=folder, torch_dtype=dtype, device="cpu", max_length=64, **flags
+    )
+    return load_policy(args, hf.AutoTokenizer.from_pretrained(folder))
+
+
+def own_scores(net, temperature=1.0):
+    logps, entropies = [], []
+    for s in (sequence for example in EXAMPLES for sequence in example.sequences):
+        ids = torch.tensor(s.ids)
+        softmax = torch.distributions.Categorical(
+            logits=net(ids[None]).logits[0, :-1] / temperature
+        )
+        logps.append(softmax.log_prob(ids[1:])[s.is_answer[1:]])
+        entropies.append(softmax.entropy()[s.is_answer[1:]])
+    return torch.cat(logps), torch.cat(entropies)
+
+
+def assert_same_as(policy, net):
+    out, (logp, entropy) = policy(policy.collate(EXAMPLES), 0.7, entropy=True), own_scores(net, 0.7)
+    torch.testing.assert_close((out.logp, out.entropy), (logp, entropy), atol=1e-5, rtol=1e-5)
+    upstream = torch.linspace(-2, 1, len(logp))
+    grads = [
+        torch.autograd.grad(
+            x, [p for p in model.parameters() if p.requires_grad], upstream, materialize_grads=True
+        )
+        for x, model in ((out.logp, policy.net), (logp, net))
+    ]
+    torch.testing.assert_close(*grads, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "bert"])
+def test_logprobs_and_gradients_equal_the_models_own(saved, family):
+    policy = policy_from(saved(family))
+    assert policy.transform is not None and policy.packed == (family not in PADDED)
+    assert_same_as(policy, hf.AutoModelForCausalLM.from_pretrained(saved(family)))
+
+
+@pytest.mark.parametrize("flag", [{"fused_logprobs": False}, {"gradient_checkpointing": True}])
+def test_memory_flags_change_nothing(saved, flag):
+    assert_same_as(policy_from(saved(), **flag), hf.AutoModelForCausalLM.from_pretrained(saved()))
+
+
+def test_an_adapted_head_stays_on_the_fused_path(saved):
+    policy = policy_from(saved("phi"), use_peft=True, target_modules=["lm_head", "q_proj"])
+    torch.nn.init.normal_(policy.net.lm_head.lora_B.weight, std=0.1)
+    assert policy.transform is not None
+    assert_same_as(policy, policy.net)
+
+
+def test_an_unknown_transform_falls_back_to_the_models_logits():
+    def bend(module, inputs, output):
+        output.logits = output.logits.sin()
+
+    policy = Policy(tiny.model("llama"), torch.float32)
+    policy.net.register_forward_hook(bend)
+    policy.transform = probe.find_transform(policy)
+    assert policy.transform is None and probe.pack_if_exact(policy, 64) is None
+    assert_same_as(policy, policy.net)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "gpt2"])
+def test_the_probes_reach_the_same_verdict_in_bf16(saved, family):
+    policy = policy_from(saved(family), "bfloat16")
+    assert policy.transform is not None and policy.packed == (family not in PADDED)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_sequence_does_not_see_its_neighbour(family, implementation):
+    policy = Policy(tiny.model(family), torch.float32)
+    policy.net.set_attn_implementation(implementation)
+    probe.pack_if_exact(policy, 64)
+    b = Example([Sequence.join([5], [6, 7])])
+    alone = policy(policy.collate([b])).logp
+    for a in ([1, 2, 3], [9, 9, 9, 9]):
+        beside = policy(policy.collate([Example([Sequence.join(a, [4])]), b])).logp
+        assert len(beside) == 3
+        torch.testing.assert_close(beside[1:], alone, atol=1e-5, rtol=0)
+
+
+def test_an_encoder_is_no_policy(saved):
+    with pytest.raises(UserError, match="causal language model"):
+        policy_from(saved("bert"))
+    assert not probe.is_causal(Policy(tiny.model("bert"), torch.float32))
+
+
+def test_the_reference_stays_put_and_copies_only_what_trains(saved):
+    policy = policy_from(saved(), num_layers_unfrozen=1)
+    reference, batch = Reference(policy), policy.collate(EXAMPLES)
+    before = policy(batch).logp
+    assert {name.split(".")[3] for name in reference.weights if ".h." in name} == {"1"}
+    assert not any("wte" in name for name in reference.weights)
+    policy.net.transformer.h[1].mlp.c_fc.weight.data += 0.1 * torch.randn(32, 128)
+    assert torch.equal(reference(batch).logp, before) and not torch.allclose(
+        policy(batch).logp, before
+    )
