@@ -1,6 +1,6 @@
 """The sentiment job under TRL 0.9.6, the last release with this PPO. Runs in its own environment.
 
-python trl_ppo.py PROMPTS.jsonl OUTPUT_DIR STEPS SEED
+python trl_ppo.py PROMPTS.jsonl STEPS SEED OUTPUT_DIR
 """
 
 import json
@@ -18,7 +18,7 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOGGED = ["objective/kl", "objective/entropy", "ppo/loss/policy", "ppo/loss/value"]
 
 
-def main(prompts_file: Path, output_dir: Path, steps: int, seed: int) -> None:
+def main(prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
     prompts = [json.loads(line)["prompt"] for line in prompts_file.open(encoding="utf-8")]
     random.Random(seed).shuffle(prompts)
     torch.manual_seed(seed)
@@ -67,4 +67,4 @@ def main(prompts_file: Path, output_dir: Path, steps: int, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

@@ -1,0 +1,1 @@
+"""Speed, memory and evidence of learning. See docs/benchmarks.md."""

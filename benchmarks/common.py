@@ -1,0 +1,157 @@
+"""What the benchmarks share: options, measured processes, peers' environments and tables."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf.data import sources
+from rlhf.data.layouts import Columns
+
+ROOT = Path(__file__).parent.parent
+SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+DATA = {
+    "alpaca": "tatsu-lab/alpaca",
+    "hh": "Anthropic/hh-rlhf",
+    "imdb": "stanfordnlp/imdb",
+    "reviews": "cornell-movie-review-data/rotten_tomatoes",
+}
+PEERS = {
+    "trl-1.20": ["trl==1.20.*", "transformers==5.27.*"],
+    "trl-0.9.6": [
+        "trl==0.9.6",
+        "transformers==4.42.*",
+        "datasets==2.21.0",
+        "pyarrow==17.0.0",
+        "accelerate==0.33.0",
+        "rich",
+    ],
+}
+
+
+def options(doc: str | None, *data: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc)
+    for name in data:
+        parser.add_argument(
+            f"--{name}", default=DATA[name], help=f"a file, or by default {DATA[name]}"
+        )
+    parser.add_argument(
+        "--work", type=Path, default=ROOT / "outputs/benchmarks", help="for runs and peers"
+    )
+    return parser
+
+
+def read_rows(name: str) -> list[dict[str, Any]]:
+    is_file = Path(name).is_file()
+    rows = (
+        sources.from_files(name, Columns({}).is_known)
+        if is_file
+        else sources.from_dataset(name, None, None)[0]
+    )
+    return [row for _, row in rows.read()]
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_log(folder: Path, name: str = "metrics") -> list[dict[str, Any]]:
+    with (folder / f"{name}.jsonl").open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def read_steps(folder: Path) -> list[dict[str, Any]]:
+    return [row for row in read_log(folder) if "step_time" in row]
+
+
+def words(**flags: Any) -> list[str]:
+    lists = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+    return [str(word) for name, values in lists.items() for word in (f"--{name}", *values)]
+
+
+def execute(command: list[Any], environment: dict[str, str] | None = None) -> tuple[str, float]:
+    """Run a process to its end. Returns what it printed, and its peak memory in GB."""
+    plain = {name: value for name, value in os.environ.items() if name not in TUNED}
+    # A process starts with its parent's peak, so a small one stands between.
+    measure = (
+        "import resource, subprocess, sys; code = subprocess.call(sys.argv[1:]); "
+        "print(); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(code)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", measure, *map(str, command)],
+        env=plain | (environment or {}),
+        cwd=ROOT,
+        capture_output=True,
+        encoding="utf-8",
+    )
+    if done.returncode:
+        sys.exit(
+            f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
+        )
+    output, _, peak = done.stdout.rstrip().rpartition("\n")
+    return output.strip(), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def train(
+    script: str, output: Path, environment: dict[str, str] | None = None, **flags: Any
+) -> float:
+    """Run one of our scripts, such as train_sft. Returns its peak memory in GB."""
+    flags |= {"output_dir": output, "overwrite_output_dir": True, "save_steps": 0}
+    return execute([sys.executable, "-m", script, *words(**flags)], environment)[1]
+
+
+def peer_python(name: str, work: Path) -> Path:
+    """The interpreter of a peer's own environment, made on first use with our version of torch."""
+    folder = work / name
+    if not (folder / "installed").exists():
+        execute([sys.executable, "-m", "venv", folder])
+        torch_version = f"torch=={torch.__version__.partition('+')[0]}"
+        execute([folder / "bin/pip", "install", "--quiet", torch_version, *PEERS[name]])
+        (folder / "installed").touch()
+    return folder / "bin/python"
+
+
+def race(contenders: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
+    """The median seconds of each, taking turns after one warm-up."""
+    times: dict[Any, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats + 1):
+        for name, contender in contenders.items():
+            start = time.perf_counter()
+            contender()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def table(header: list[str], rows: list[list[Any]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(
+            "|",
+            " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row),
+            "|",
+            flush=True,
+        )
+
+
+def figure(columns: int) -> tuple[Any, Any]:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update(
+        {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+    )
+    return plt.subplots(
+        1, columns, figsize=(max(3.7 * columns, 5), 3.2), layout="constrained", dpi=110
+    )

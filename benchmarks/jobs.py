@@ -1,0 +1,117 @@
+"""The jobs on which we meet the peers: our flags, the same rows for the peer, and the work done."""
+
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel
+
+from benchmarks import common
+from benchmarks.common import DISTILGPT2, JUDGE, SMOL, write_rows
+from rlhf.batch import collate
+from rlhf.data import load_data
+from rlhf.flags import parse
+
+PEER_SCRIPTS = Path(__file__).parent / "peers"
+SENTIMENT = {
+    "model_name_or_path": DISTILGPT2,
+    "reward_model_name_or_path": JUDGE,
+    "reward_label": "POSITIVE",
+    "reward_input": "text",
+    "batch_size": 32,
+    "mini_batch_size": 16,
+    "max_new_tokens": 24,
+    "learning_rate": 5e-5,
+    "num_eval_prompts": 0,
+}
+
+
+@dataclass
+class Job:
+    script: str
+    flags: dict[str, Any]
+    peer: list[Any]  # its command, which still lacks the output folder
+    flops: list[float]  # useful ones, in each step: no padding, recomputation or attention
+
+
+def matrix_sizes(model: str) -> tuple[int, int, int]:
+    """The weights in the blocks' matrices, the hidden size and the vocabulary."""
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        net = AutoModel.from_config(config)
+    embeddings = {m.weight for m in net.modules() if isinstance(m, torch.nn.Embedding)}
+    blocks = sum(p.numel() for p in net.parameters() if p.ndim == 2 and p not in embeddings)
+    return blocks, config.hidden_size, config.vocab_size
+
+
+def sentiment_prompts(imdb: str, work: Path) -> Path:
+    prompts = [{"prompt": " ".join(row["text"].split()[:4])} for row in common.read_rows(imdb)]
+    return write_rows(work / "sentiment_prompts.jsonl", prompts)
+
+
+def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0) -> Job:
+    prompts = sentiment_prompts(imdb, work)
+    flags = SENTIMENT | {
+        "train_file": prompts,
+        "max_steps": steps,
+        "seed": seed,
+        "torch_dtype": "bfloat16",
+    }
+    peer = [
+        common.peer_python("trl-0.9.6", work),
+        PEER_SCRIPTS / "trl_ppo.py",
+        prompts,
+        steps,
+        seed,
+    ]
+    (blocks, hidden, vocabulary), judge = matrix_sizes(DISTILGPT2), matrix_sizes(JUDGE)[0]
+    tokens, scored = 32 * 27.5, 32 * 23.5  # the means at the start of training
+    forward = 2 * (blocks * tokens + hidden * vocabulary * scored)
+    # Decoding, the old policy and the reference; then four passes, forward and backward.
+    return Job("train_ppo", flags, peer, [(3 + 4 * 3) * forward + 2 * judge * tokens] * steps)
+
+
+def offline_job(name: str, rows: str, work: Path, steps: int, dtype: str = "bfloat16") -> Job:
+    """sft, orpo, dpo or ilql. The peer gets the very batches that our script will draw."""
+    script = f"examples.train_{name}" if name == "dpo" else f"train_{name}"
+    flags: dict[str, Any] = {"model_name_or_path": SMOL, "max_steps": steps, "torch_dtype": dtype}
+    flags |= {"train_file": write_rows(work / f"{name}_rows.jsonl", common.read_rows(rows)[:2000])}
+    flags |= {"batch_size": 8 if name == "sft" else 4, "validation_split_percentage": 0}
+    flags |= {"learning_rate": 2e-5, "lr_scheduler_type": "constant", "weight_decay": 0}
+    flags |= {"adam_beta2": 0.999, "gradient_checkpointing": False, "num_eval_prompts": 0}
+    if name == "ilql":  # one idle step saves random heads, from which both sides start
+        start = work / "ilql_start"
+        flags |= {"model_name_or_path": DISTILGPT2, "learning_rate": 1e-6}
+        if not (start / "config.json").exists():
+            common.train(
+                script, start, **flags | {"learning_rate": 0, "max_steps": 1, "batch_size": 1}
+            )
+        flags["model_name_or_path"] = start
+
+    args = parse(import_module(script).Args, common.words(**flags))
+    data = load_data(args, {"sft": "answers", "ilql": "rewarded"}.get(name, "pairs"))  # type: ignore[arg-type]
+    batches = [data.examples(step) for step in range(1, steps + 1)]
+    drawn = [{"sequences": [vars(s) for s in e.sequences]} for batch in batches for e in batch]
+    drawn_file = write_rows(work / f"{name}_batches.jsonl", drawn)
+    shared = [args.model_name_or_path, drawn_file, args.batch_size, args.learning_rate]
+    if name == "ilql":
+        peer = [sys.executable, PEER_SCRIPTS / "plain_ilql.py", *shared]
+    else:
+        peer = [
+            common.peer_python("trl-1.20", work),
+            PEER_SCRIPTS / "trl_offline.py",
+            name,
+            dtype,
+            *shared,
+        ]
+
+    blocks, hidden, vocabulary = matrix_sizes(args.model_name_or_path)
+    heads = hidden * vocabulary + (name == "ilql") * 2 * hidden * (2 * vocabulary + 3 * hidden)
+    packed = [
+        collate(b, torch.device("cpu"), packed=True, score_prompt=name == "orpo") for b in batches
+    ]
+    flops = [6.0 * (blocks * b.input_ids.numel() + heads * len(b.rows)) for b in packed]
+    return Job(script, flags, peer, flops)
