@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf import attention
-from rlhf.batch import Example, Sequence
+from rlhf.batch import Example, Sequence, collate
 from rlhf.logprobs import Transform
 from rlhf.lora import LoRA
 from rlhf.messages import first_line
@@ -75,11 +75,9 @@ def why_not_packed(model: Trunk, max_length: int) -> str | None:
 
     def run(neighbour: list[int], packed: bool) -> Tensor:
         pair = [Sequence.join([2, 0, 1], answer) for answer in ([1, 2, 0], [0, 2, 1, 1])]
-        model.packed = packed
+        examples = [Example([Sequence.join(neighbour, [])]), Example(pair)]
         with model.autocast():
-            return model.hidden(
-                model.collate([Example([Sequence.join(neighbour, [])]), Example(pair)])
-            )
+            return model.hidden(collate(examples, model.device, packed=packed))
 
     padded = run([0, 1, 2, 1], packed=False)
     try:

@@ -55,7 +55,7 @@ def test_an_encoder_reads_text_with_its_own_tokenizer(saved, form):
 
 @pytest.mark.parametrize("pad", [0, None])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])
-def test_a_decoder_pools_where_transformers_does(tmp_path, family, pad):
+def test_a_decoder_pools_where_transformers_does(tmp_path, family, pad, capsys):
     tok = tiny.tokenizer()
     tok.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     folder = tiny.save(tmp_path, family, ("score",), tok, pad_token_id=pad)
@@ -67,6 +67,7 @@ def test_a_decoder_pools_where_transformers_does(tmp_path, family, pad):
     assert scorer(folder)(["the cat"] * 2, answers) == pytest.approx(want, abs=1e-5)
     assert scorer(folder, seed=1)(["the cat"], answers[:1]) == pytest.approx(want[:1], abs=1e-5)
     assert want[0] != want[1]
+    assert ("not packed" in capsys.readouterr().err) == (family == "bloom")
 
 
 def test_a_language_model_is_no_reward_model(saved):

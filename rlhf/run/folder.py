@@ -59,7 +59,9 @@ def damage(checkpoint: Path) -> str | None:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.aside = path, path / ".partial"
-        self.lock = FileLock(path / ".lock")  # the system releases it, however the run dies
+        # The system releases it however the process dies. Within one process, as in a notebook
+        # after an error, the next run takes it over.
+        self.lock = FileLock(path / ".lock", is_singleton=True)
 
     @staticmethod
     def new(stem: str) -> Path:

@@ -204,7 +204,8 @@ class Run:
 
     def log_eval(self, metrics: dict[str, float], samples: list[Sample] | None = None) -> None:
         """Record an evaluation. The samples' mean reward joins it, once for each set of tags."""
-        metrics, rows = {f"eval/{name}": value for name, value in metrics.items()}, []
+        metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
+        rows = []
         rewards: dict[str, list[float]] = {}
         for sample in samples or []:
             texts = {"prompt": sample.prompt.text, "completion": sample.completion.text}
@@ -273,5 +274,5 @@ class Run:
     def close(self) -> None:
         if self.logger:
             self.logger.close()
-        self.folder.lock.release()
+        self.folder.lock.release(force=True)
         gather(None)

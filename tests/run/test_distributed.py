@@ -88,7 +88,7 @@ def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
         shares.append(
             [[len(e.sequences[0].ids) for e in b] for b in distributed.split(examples, 16, packed)]
         )
-    assert [sum(map(sum, share)) for share in shares] == [33, 35]
+    assert [sum(map(sum, share)) for share in shares] == [35, 33]
     costs = [sum(b) if packed else len(b) * max(b) for share in shares for b in share if len(b) > 1]
     assert costs and max(costs) <= 16
 
