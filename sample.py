@@ -18,12 +18,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from rlhf.data import Prompt
-from rlhf.data.prompts import prompt_from_turns, prompt_encoder, read_prompts
+from rlhf.data.prompts import prompt_encoder, prompt_from_turns, read_prompts
 from rlhf.flags import flag
 from rlhf.flags.groups import ModelFlags, SamplingFlags
 from rlhf.generate import generate
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.load import load_ilql_heads, load_policy
+from rlhf.pretrained import load_ilql_heads, load_policy
 from rlhf.pretrained.save import stop_at
 from rlhf.run import launch
 from rlhf.run.sampler import sampling_of

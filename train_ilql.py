@@ -27,7 +27,7 @@ from rlhf.flags import GenerativeFlags, flag
 from rlhf.heads import ILQLHeads
 from rlhf.losses import ilql_loss
 from rlhf.messages import notice
-from rlhf.pretrained.load import add_heads, load_policy
+from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import episode_rewards
 from rlhf.run import Metrics, Run, Sampler, launch
 

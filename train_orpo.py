@@ -19,7 +19,7 @@ from rlhf.batch import Example
 from rlhf.data import load_data
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import orpo_loss
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from rlhf.run import Metrics, Run, Sampler, launch
 
 

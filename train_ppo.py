@@ -26,7 +26,7 @@ from rlhf.heads import ValueHead
 from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Reference
-from rlhf.pretrained.load import add_heads, load_policy
+from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
 from rlhf.run import Metrics, Run, Sampler, launch, mean_of
 

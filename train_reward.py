@@ -18,7 +18,7 @@ from rlhf.batch import Example
 from rlhf.data import load_data
 from rlhf.flags import TrainingFlags, flag
 from rlhf.losses import reward_loss
-from rlhf.pretrained.load import new_reward_model
+from rlhf.pretrained import new_reward_model
 from rlhf.run import Metrics, Run, launch
 
 

@@ -17,7 +17,7 @@ from rlhf.batch import Example, count_answer_tokens
 from rlhf.data import load_data
 from rlhf.flags import GenerativeFlags
 from rlhf.losses import sft_loss
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from rlhf.run import Metrics, Run, Sampler, launch
 
 

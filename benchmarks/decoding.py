@@ -9,7 +9,7 @@ from benchmarks import common
 from rlhf.flags.groups import ModelFlags
 from rlhf.generate import Sampling, generate
 from rlhf.memory import keep_freed_memory
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 
 PROMPT, NEW = 16, 32
 

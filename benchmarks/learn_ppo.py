@@ -1,4 +1,4 @@
-"""The sentiment job: our PPO beside TRL 0.9.6 with the same settings, our tuned recipe, and GRPO."""
+"""The sentiment job: our PPO beside TRL 0.9.6 on equal settings, our tuned recipe, and GRPO."""
 
 import statistics
 from pathlib import Path

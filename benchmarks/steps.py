@@ -1,4 +1,4 @@
-"""Seconds a step and peak memory, beside the peers: as they install, and with glibc tuned for all."""
+"""Seconds a step and peak memory, beside the peers: as installed, and with glibc tuned."""
 
 import statistics
 import sys
@@ -20,7 +20,7 @@ def matmul_rate() -> float:
 
 
 def check_agreement(name: str, ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
-    """The losses, to bf16's rounding. PPO's samples are random, so their mean log-prob stands in."""
+    """The losses, to bf16's rounding. PPO's samples are random, so their log-prob stands in."""
     key, tolerance = ("objective/entropy", 0.2) if name == "ppo" else ("loss", 0.03)
     for a, b in list(zip(ours, theirs, strict=True))[: 1 if name == "ppo" else None]:
         if not abs(a[key] - b[key]) <= tolerance * abs(b[key]):
@@ -76,7 +76,8 @@ def main() -> None:
         rows.append(compare(name, job, args.work, args.rounds))
         print(rows[-1], file=sys.stderr, flush=True)
     print(
-        f"bf16 matrix products: {matmul_rate() / 1e9:.0f} GFLOP/s. Median seconds a step, and their range:"
+        f"bf16 matrix products: {matmul_rate() / 1e9:.0f} GFLOP/s. "
+        "Median seconds a step, and their range:"
     )
     header = [
         "job",

@@ -17,7 +17,7 @@ from rlhf.data import load_data
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import reward_loss
 from rlhf.model import Reference
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from rlhf.run import Metrics, Run, Sampler, launch
 
 

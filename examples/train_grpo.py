@@ -22,7 +22,7 @@ from rlhf.data import load_data
 from rlhf.flags import RolloutFlags, flag
 from rlhf.losses import ppo_policy_loss
 from rlhf.model import Reference
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, rollout_stats, whiten
 from rlhf.run import Metrics, Run, Sampler, launch, mean_of
 

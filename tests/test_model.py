@@ -9,7 +9,7 @@ from rlhf.batch import Example, Sequence
 from rlhf.flags.groups import TuningFlags
 from rlhf.messages import UserError
 from rlhf.model import Policy, Reference
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from tests import tiny
 
 EXAMPLES = [

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import os
 from dataclasses import dataclass
@@ -12,9 +11,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from rlhf.batch import Example, Sequence
+from rlhf.batch import Example
 from rlhf.data import sources
 from rlhf.data.layouts import Columns, Skip
+from rlhf.data.preview import preview
 from rlhf.data.prompts import read_prompts
 from rlhf.data.scoring import RewardEncoder
 from rlhf.data.setup import fit_lengths, make_encoder, native_form
@@ -117,33 +117,6 @@ def hold_out(store: Store, percentage: float, seed: int) -> tuple[np.ndarray, np
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def marked(sequence: Sequence, tokenizer: Any) -> str:
-    """The text of a sequence, with its trained spans in ⟦ ⟧."""
-    text, end = "", 0
-    for trained, run in itertools.groupby(sequence.is_answer):
-        # A piece decoded alone could lose its leading space, so decode from the start.
-        before = len(tokenizer.decode(sequence.ids[:end]))
-        end += len(list(run))
-        piece = tokenizer.decode(sequence.ids[:end])[before:]
-        piece = piece.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
-        text += f"⟦{piece}⟧" if trained else piece
-    return text
-
-
-def preview(store: Store, count: int, kind: Kind, tokenizer: Any) -> None:
-    numbers = store.row_numbers()
-    for index in range(min(count, len(store))):
-        example = store[index].example
-        is_pair = len(example.sequences) == 2 and not example.sequences[1].continues
-        for i, sequence in enumerate(example.sequences):
-            notes = [f"row {numbers[index]}", f"{len(sequence.ids)} tokens"]
-            notes += [("chosen", "rejected")[i]] if is_pair else []
-            notes += [f"reward {example.rewards[i * is_pair]:g}"] if example.rewards else []
-            say(f"--- example {index + 1}: {', '.join(notes)}")
-            shown = Sequence.join([], sequence.ids) if kind == "prompts" else sequence
-            say(marked(shown, tokenizer))
-
-
 def cache_folder(cache_dir: str | None) -> Path:
     home = os.environ.get("HF_HOME") or Path(
         os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"
@@ -188,7 +161,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
 
     store = eval_store = Store(rows, job, settings, *where)
     if args.preview:
-        preview(store, args.preview, kind, tokenizer)
+        preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
     say(str(store.report))
     if (
         store.report.glued > store.report.used / 2
@@ -196,7 +169,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         and kind != "prompts"
     ):
         notice(
-            "prompts and answers are joined as typed, with no space. --template_name makes them turns."
+            "prompts and answers are joined as typed, with no space. "
+            "--template_name makes them turns."
         )
     if held_rows:
         eval_store = Store(held_rows, job, settings, *where)

@@ -206,22 +206,22 @@ def pair_record(row: dict[str, Any]) -> Record:
         sides, form = [turns_of(chosen, "assistant"), turns_of(rejected, "assistant")], "vicuna"
     if not all(side and side[-1]["role"] == "assistant" for side in sides):
         raise Skip("chosen or rejected does not end with an answer")
-    (*history, w), (*other_history, l) = sides
+    (*history, better), (*other_history, worse) = sides
     if history != other_history:
         raise Skip("chosen and rejected differ before their last answer")
     if any(turn["role"] == "user" for turn in history):  # any prompt column only repeats this
-        return Record(history, form, [w, l])
+        return Record(history, form, [better, worse])
 
     turns, form = asked(row)
     if form == "strings" and not holds_turns(chosen):
-        texts = [w["content"], l["content"]]
+        texts = [better["content"], worse["content"]]
         # Without a prompt column, the prompt is what the two share, up to the end of a word.
         shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts)) if not turns else ""
         prompt = turns[0]["content"] if turns else shared
         if all(text.startswith(prompt) and text != prompt for text in texts):
-            w["content"], l["content"] = (text[len(prompt) :] for text in texts)
-        return Record(turns_of(prompt, "user"), form, [w, l])
-    return Record(turns + history, "vicuna" if form == "strings" else form, [w, l])
+            better["content"], worse["content"] = (text[len(prompt) :] for text in texts)
+        return Record(turns_of(prompt, "user"), form, [better, worse])
+    return Record(turns + history, "vicuna" if form == "strings" else form, [better, worse])
 
 
 def recognise(row: dict[str, Any]) -> Record:

@@ -10,7 +10,7 @@ from rlhf.pretrained.source import Source, position_limit
 
 
 def prompt_encoder(args: ModelFlags) -> Encoder:
-    """An encoder that prompts a saved model as it was trained. Settles `args`' lengths and stops."""
+    """One that prompts a saved model as it was trained. Settles `args`' lengths and stops."""
     source = Source.of(args)
     config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
     card = source.card()
@@ -31,7 +31,8 @@ def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
         raise UserError(f"cannot use this prompt: {reason}.") from None
     if item.was_cut:
         notice(
-            f"the prompt is cut to its last {encoder.max_prompt_length} tokens (--max_prompt_length)"
+            f"the prompt is cut to its last {encoder.max_prompt_length} tokens "
+            "(--max_prompt_length)"
         )
     return encoder.as_prompt(item)
 

@@ -16,7 +16,8 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
     for name in ("max_length", "max_prompt_length", "max_new_tokens"):
         if name in args.given and getattr(args, name) > limit - (name != "max_length"):
             raise UserError(
-                f"--{name} {getattr(args, name)} does not fit the model's {limit} positions. Lower it."
+                f"--{name} {getattr(args, name)} does not fit the model's {limit} positions. "
+                "Lower it."
             )
     length = args.max_length = min(args.max_length or limit, limit)
     if "max_prompt_length" not in args.given:
@@ -24,7 +25,8 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
     prompt = args.max_prompt_length or 1
     if prompt >= length:
         raise UserError(
-            f"--max_prompt_length {prompt} leaves no room in --max_length {length}. Lower it, or raise that."
+            f"--max_prompt_length {prompt} leaves no room in --max_length {length}. "
+            "Lower it, or raise that."
         )
     if not isinstance(args, SamplingFlags):
         return

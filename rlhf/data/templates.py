@@ -26,7 +26,8 @@ NAMED = {
         {%- for m in messages if m.role != 'system' or m is not sameas messages[0] %}
             {%- if m.role == 'assistant' %}{{ '\n\n### Response:\n' }}{{ m.content }}{{ eos_token }}
             {%- elif m.input %}
-                {{- '\n\n### Instruction:\n' }}{{ m.instruction }}{{ '\n\n### Input:\n' }}{{ m.input }}
+                {{- '\n\n### Instruction:\n' }}{{ m.instruction }}
+                {{- '\n\n### Input:\n' }}{{ m.input }}
             {%- else %}{{ '\n\n### Instruction:\n' }}{{ m.content }}
             {%- endif %}
         {%- endfor %}
@@ -58,7 +59,8 @@ NAMED = {
         {%- endfor %}
         {%- if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}""",
     "chatml": r"""
-        {%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{{ m.content }}{{ '<|im_end|>\n' }}
+        {%- for m in messages %}
+            {{- '<|im_start|>' + m.role + '\n' }}{{ m.content }}{{ '<|im_end|>\n' }}
         {%- endfor %}
         {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}""",
 }

@@ -61,7 +61,7 @@ def newest_exchanges(
 def cut(
     sequences: list[Sequence], max_length: int, max_prompt_length: int, head: int, cue: int
 ) -> list[Sequence]:
-    """Cut a shared prompt on the left, sparing `head` tokens and the cue; then each answer's end."""
+    """Cut a shared prompt on the left, sparing `head` tokens and the cue; then each answer."""
     excess = max(len(sequence.ids) for sequence in sequences) - max_length
     if excess <= 0:
         return sequences
@@ -87,7 +87,7 @@ def check_pair(record: Record) -> None:
 
 @dataclass
 class Encoder:
-    """Each of `answers`, `pairs`, `rewarded` and `prompts` reads a record for one kind of script."""
+    """`answers`, `pairs`, `rewarded` and `prompts` each read a record for one kind of script."""
 
     typed: Template  # for strings used as they are
     chat: Template
@@ -103,9 +103,10 @@ class Encoder:
         turns = record.turns
         if not any(turn["role"] == "user" for turn in turns):
             raise Skip("no user turn")
-        if record.form == "strings" and self.wrap_strings:
-            if spoken := transcript(turns[0]["content"]):  # its own markers would stand twice
-                turns = spoken[: None if has_text(spoken[-1]) else -1] + turns[1:] or turns
+        wrapped = record.form == "strings" and self.wrap_strings
+        if wrapped and (spoken := transcript(turns[0]["content"])):  # or markers would stand twice
+            without_cue = spoken if has_text(spoken[-1]) else spoken[:-1]
+            turns = (without_cue or turns[:1]) + turns[1:]
         return (self.chat if self.uses_chat(record) else self.typed), turns
 
     def head(self, ids: list[int]) -> int:

@@ -38,7 +38,7 @@ class Flags:
     given: frozenset[str] = frozenset()  # the names set on the command line or in the config
 
     def check(self) -> None:
-        """Refuse contradictions and fill in what follows from other flags, before anything loads."""
+        """Refuse contradictions and fill in what follows from other flags."""
 
     def exclusive(self, *names: str) -> None:
         used = [f"--{name}" for name in names if getattr(self, name)]
@@ -75,7 +75,7 @@ class ModelFlags(Flags):
     def check(self) -> None:
         super().check()
         if not self.model_name_or_path:
-            raise UserError("no model. Give --model_name_or_path, or --config with one of recipes/.")
+            raise UserError("no model. Give --model_name_or_path, or a --config from recipes/.")
         self.exclusive("load_in_8bit", "load_in_4bit")
         if self.load_in_8bit or self.load_in_4bit:
             require("bitsandbytes", "quantization")
@@ -247,7 +247,7 @@ class RewardFlags(Flags):
         self.exclusive("reward_model_name_or_path", "reward_fn")
         for name in ("reward_label", "reward_as_probability", "reward_input"):
             if getattr(self, name) and not self.reward_model_name_or_path:
-                raise UserError(f"--{name} needs --reward_model_name_or_path. Add it, or drop this.")
+                raise UserError(f"--{name} needs --reward_model_name_or_path. Add it, or drop it.")
 # fmt: on
 
 

@@ -148,9 +148,9 @@ def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
     except UserError as error:
         raise UserError(f"in {path}: {error}") from None
     for name, (_, rules) in declared(cls).items():
-        if rules.get("path") and name in settings:
-            if (path.parent / settings[name].rsplit(":", 1)[0]).exists():
-                settings[name] = str(path.parent / settings[name])
+        value = settings.get(name) if rules.get("path") else None
+        if value and (path.parent / value.rsplit(":", 1)[0]).exists():
+            settings[name] = str(path.parent / value)
     return settings
 
 

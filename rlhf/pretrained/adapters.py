@@ -124,7 +124,8 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
             wrong.append(key)
     if wrong or not wanted:
         raise UserError(
-            f"the adapter {source.adapter} does not fit {source.base}: {', '.join(sorted(wrong)[:3])} "
+            f"the adapter {source.adapter} does not fit {source.base}: "
+            f"{', '.join(sorted(wrong)[:3])} "
             "is missing, unknown or of another shape. Give the base model that it was trained on."
         )
     for key, tensor in wanted.items():

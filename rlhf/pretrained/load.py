@@ -1,24 +1,19 @@
-"""From flags to a `Policy` or `RewardModel` on its device, with the right weights trainable."""
+"""The steps from a model's files to its device, with the right weights trainable."""
 
 import functools
 import os
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf import probe
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
-from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError, notice
-from rlhf.model import Policy, Trunk
+from rlhf.model import Trunk
 from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading
-from rlhf.reward import RewardModel
-
-HEADS = "heads.safetensors"
 
 
 def choose_device(args: ModelFlags) -> torch.device:
@@ -79,7 +74,7 @@ def read_net(
 
 
 def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
-    """Give the tokenizer's new tokens rows, at the mean of the others. Returns the modules grown."""
+    """Give the tokenizer's new tokens rows, at the others' mean. Returns the modules grown."""
     size = len(net.get_input_embeddings().weight)
     if len(tokenizer) <= size:
         return []
@@ -131,7 +126,7 @@ def settle(model: Trunk) -> None:
         if type(module).__name__ == "NewGELUActivation":  # the same function, in one pass for eight
             model.net.set_submodule(name, nn.GELU(approximate="tanh"))
         if type(module).__module__.startswith("bitsandbytes"):
-            module.train()  # in eval() its CPU layers repack themselves into a form with no backward
+            module.train()  # in eval() its CPU layers repack into a form with no backward
 
 
 def add_embedding_rows_in_place(model: Trunk) -> None:
@@ -154,136 +149,3 @@ def refuse_missing(net: Any, source: Source, missing: list[str], remedy: str) ->
         missing = [name for name in missing if not net.get_parameter(name).requires_grad]
     if missing:
         raise UserError(f"{source.name} has no weights for {', '.join(missing[:4])}. {remedy}")
-
-
-def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) -> Policy:
-    """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling."""
-    source, device = Source.of(args), choose_device(args)
-    net, missing = read_net(args, source, False, device)
-    grown = grow_vocabulary(net, tokenizer)
-    if source.adapter:
-        adapters.load_adapter(net, source)
-    refuse_missing(net, source, missing, "Give a causal language model.")
-    if net.get_output_embeddings() is None:
-        raise UserError(f"{source.name} is not supported. Give a causal language model.")
-    training = isinstance(args, TuningFlags)
-    if isinstance(args, TuningFlags):
-        choose_trained(net, args, source, grown)
-    elif source.adapter and not (args.load_in_8bit or args.load_in_4bit):
-        adapters.merge_adapter(net.float())
-    if not training:
-        net.requires_grad_(False)
-    if not lora_dropout:
-        adapters.drop_lora_dropout(net)
-
-    policy = Policy(net, choose_dtype(args, device), getattr(args, "fused_logprobs", True))
-    settle(policy)
-    if not probe.is_causal(policy):
-        raise UserError(
-            f"{source.name} reads ahead, like an encoder. Give a causal language model."
-        )
-    policy.transform = probe.find_transform(policy)
-    if training:
-        if policy.transform is None:
-            notice("using the model's own logits: the fused operation cannot reproduce its head")
-        if getattr(net.config, "output_router_logits", False):
-            notice("the router's auxiliary loss is not added")
-        pack(policy, args.max_length)
-    return policy
-
-
-def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:
-    """Put heads on the policy, with the weights saved beside the model if they are of this kind."""
-    if path := Source.of(args).file(HEADS):
-        stored = load_file(path)
-        if {k: x.shape for k, x in stored.items()} == {
-            k: x.shape for k, x in heads.state_dict().items()
-        }:
-            heads.load_state_dict(stored)
-        else:
-            notice(f"the heads in {path} are of another kind, so new ones start here")
-    policy.heads = heads.to(policy.device)
-
-
-def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHeads | None:
-    """For sampling: the saved V and target heads, if the model has them."""
-    stored = load_file(path) if (path := Source.of(args).file(HEADS)) else {}
-    if "v.out.weight" not in stored:
-        if required:
-            raise UserError(
-                f"{args.model_name_or_path} has no ILQL heads to steer with. "
-                "Give a result of train_ilql.py, or drop --decode_beta."
-            )
-        return None
-    with torch.device("meta"):
-        heads = ILQLHeads(policy.hidden_size, policy.vocab_size, "q.1.out.weight" in stored)
-    heads.load_state_dict(stored, assign=True)
-    heads.q = nn.ModuleList()  # steering reads only the targets
-    policy.heads = heads.to(policy.device, policy.dtype)
-    return heads
-
-
-def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardModel:
-    """Any causal or encoder model, with a head of one output, ready to train."""
-    source, device = Source.of(args), choose_device(args)
-    net, missing = read_net(args, source, True, device, num_labels=1, ignore_mismatched_sizes=True)
-    grown = grow_vocabulary(net, tokenizer)
-    head = [n for n, m in net.named_children() if m is not net.base_model and list(m.parameters())]
-    head += {name.rpartition(".")[0] for name in missing if not name.startswith(tuple(head))}
-    if source.adapter:
-        adapters.load_adapter(net, source, also_train=head)
-    choose_trained(net, args, source, grown + head)
-    # Saved with the model, these make plain transformers pool and cut as training did.
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    tokenizer.model_max_length = args.max_length
-    return as_reward_model(net, args, tokenizer, form, args.max_length)
-
-
-def load_reward_model(
-    args: ModelFlags, source: Source, tokenizer: Any, form: str, max_length: int
-) -> RewardModel:
-    """A trained classifier, frozen."""
-    labels = stored_labels(source) if source.adapter else 0
-    options = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
-    net, missing = read_net(args, source, True, choose_device(args), **options)
-    if source.adapter:
-        grow_vocabulary(net, tokenizer)
-        adapters.load_adapter(net, source)
-        net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    refuse_missing(net, source, missing, "Give a reward model, such as train_reward.py makes.")
-    return as_reward_model(net.requires_grad_(False), args, tokenizer, form, max_length)
-
-
-def as_reward_model(
-    net: Any, args: ModelFlags, tokenizer: Any, form: str, max_length: int | None
-) -> RewardModel:
-    segments = form == "pair" and 1 in tokenizer("a", "b").get("token_type_ids", [])
-    model = RewardModel(net, choose_dtype(args, net.device), segments)
-    settle(model)
-    if model.causal:
-        pack(model, max_length)
-    return model
-
-
-def stored_labels(source: Source) -> int:
-    """An adapter's config does not say how many labels its head has; the head's shape does."""
-    stored = load_file(path) if (path := source.file(adapters.WEIGHTS)) else {}
-    heads = ("score.weight", ".classifier.weight", "classifier.out_proj.weight")
-    return next((len(x) for key, x in stored.items() if key.endswith(heads)), 0)
-
-
-def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int) -> None:
-    """A token that pretraining never saw has twins in the head, and a frozen head cannot part them."""
-    head = policy.net.get_output_embeddings()
-    if any(p.requires_grad for p in head.parameters()):
-        return
-    row = head.weight[end_id].float()
-    distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(4096)])
-    if (distances < 0.1 * distances.median()).sum() > 1:
-        name = next(name for name, module in policy.net.named_modules() if module is head)
-        notice(
-            f"the head is frozen and cannot tell {tokenizer.decode(end_id)} from other untrained "
-            f"tokens, so the model may never stop. Add --modules_to_save {name}, or choose a "
-            "template that ends turns with EOS."
-        )

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from rlhf.flags.groups import ModelFlags
 from rlhf.model import Trunk
 from rlhf.pretrained import adapters
-from rlhf.pretrained.load import HEADS, grow_vocabulary, read_net
+from rlhf.pretrained.load import grow_vocabulary, read_net
+from rlhf.pretrained.policies import HEADS
 from rlhf.pretrained.source import CARD, FORMAT, Source, write_json
 
 

@@ -56,7 +56,7 @@ def gather(value: T) -> list[T]:
 
 
 def together(action: Callable[[], T], main_only: bool = False) -> T:
-    """Run `action` and wait for all ranks. Returns rank 0's result, or raises anyone's UserError."""
+    """Run `action` and wait for all. Returns rank 0's result, or raises any rank's UserError."""
     result: Any = None
     try:
         if is_main_rank() or not main_only:

@@ -157,7 +157,8 @@ class Run:
             self.save_checkpoint()
         self.bar.close()
         say(
-            f"stopped after step {self.step}. To go on:\n{shlex.join(settings.resume_command(self.args))}"
+            f"stopped after step {self.step}. To go "
+            f"on:\n{shlex.join(settings.resume_command(self.args))}"
         )
         self.close()
         raise SystemExit(128 + self.stopping)
@@ -177,7 +178,7 @@ class Run:
     def per_token(
         self, examples: list[Example], compute: Callable[[Batch], list[Tensor]]
     ) -> Tensor:
-        """`compute` gives K tensors [N] for a batch. Returns [K, N] for all examples, on every rank."""
+        """From K tensors [N] for each batch to [K, N] for all the examples, on every rank."""
         index, own = {example: i for i, example in enumerate(examples)}, {}
         for batch in self.micro_batches(examples):
             lengths = [example.n_answer_tokens for example in batch.examples]

@@ -16,7 +16,8 @@ from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
 from rlhf.messages import UserError
 from rlhf.model import Policy
-from rlhf.pretrained.load import load_reward_model, warn_if_untrained
+from rlhf.pretrained import load_reward_model
+from rlhf.pretrained.policies import warn_if_untrained
 from rlhf.pretrained.save import stop_at
 from rlhf.pretrained.source import Source, position_limit
 from rlhf.reward import call_reward_fn, label_score
@@ -123,7 +124,7 @@ class Sampler:
     def __call__(
         self, prompts: list[Prompt], step: int = 0, steer: Steer | None = None, **tags: float
     ) -> list[Sample]:
-        """A sample is a pure function of the weights, the seed, `step` and its place in the list."""
+        """A sample is a pure function of the weights, the seed, `step` and its index."""
 
         def work(own: list[int]) -> list[tuple[Completion, float | None]]:
             completions, size = [], self.args.sampling_batch_size

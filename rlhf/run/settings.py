@@ -66,7 +66,8 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
         )
     if total != old_total:
         notice(
-            f"the run had {old_total} steps and now has {total}; the schedule follows the new length"
+            f"the run had {old_total} steps and now has {total}; the schedule follows the new "
+            "length"
         )
 
 

@@ -1,5 +1,5 @@
-from rlhf.data.dataset import marked
 from rlhf.data.layouts import Columns, recognise
+from rlhf.data.preview import marked
 from rlhf.data.setup import make_encoder
 from tests import tiny
 

@@ -93,7 +93,8 @@ def test_parquet_text_and_a_single_column(tmp_path):
 
 
 def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
-    text = '{"prompt": 12, "completion": 1.50, "reward": 1}\n{"prompt": "a", "answer": 0, "reward": "1"}'
+    text = '{"prompt": 12, "completion": 1.50, "reward": 1}\n'
+    text += '{"prompt": "a", "answer": 0, "reward": "1"}'
     (tmp_path / "a.jsonl").write_text(text, encoding="utf-8")
     assert meaning(tmp_path / "a.jsonl") == [("12", "1.50", 1), ("a", "0", 1)]
 

@@ -114,7 +114,8 @@ def test_tools_as_text():
 
 def test_tools_in_the_templates_own_form():
     offer = "{% for t in tools or [] %}<{{ t.function.name }}>{% endfor %}"
-    body = "{{ m.content }}{% for c in m.tool_calls or [] %}call({{ c.function.arguments.a }}){% endfor %}"
+    body = "{{ m.content }}"
+    body += "{% for c in m.tool_calls or [] %}call({{ c.function.arguments.a }}){% endfor %}"
     assert shown(with_template(offer + TURNS % ("", body, "")), TOOL_ROW) == [
         "<add>[user]1+1?</s>[assistant]⟦call(1)</s>⟧[tool]2</s>[assistant]⟦Two.</s>⟧"
     ]

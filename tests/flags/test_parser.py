@@ -76,7 +76,8 @@ def test_duration_and_batch(monkeypatch):
 def test_flags_override_a_config(tmp_path):
     config = tmp_path / "a.toml"
     (tmp_path / "d.jsonl").touch()
-    text = 'model_name = "m"\ntrain_file = "d.jsonl"\nmax_steps = 9\ndecode_beta = [0, -2.5]\ntwo_qs = false\n'
+    text = 'model_name = "m"\ntrain_file = "d.jsonl"\nmax_steps = 9\n'
+    text += "decode_beta = [0, -2.5]\ntwo_qs = false\n"
     config.write_text(text, encoding="utf-8")
     args = flags(f"--config {config}", "ilql")
     assert (args.train_file, args.decode_beta, args.two_qs) == (

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError
-from rlhf.pretrained.load import load_policy
+from rlhf.pretrained import load_policy
 from tests import running, tiny
 
 peft = pytest.importorskip("peft")

@@ -130,7 +130,8 @@ def crash_once(prompts, completions, **columns):
 
 def test_an_error_on_one_rank_ends_all_and_torchrun_recovers(train, argv, tmp_path):
     flags = {"reward_fn": f"{__file__}:crash_once", "save_steps": 1, "resume": True}
-    options = f"--nproc_per_node 2 --max-restarts 1 --master_addr 127.0.0.1 --master_port {running.free_port()}"
+    options = "--nproc_per_node 2 --max-restarts 1"
+    options += f" --master_addr 127.0.0.1 --master_port {running.free_port()}"
     launcher = torchrun(options, "ppo", argv("ppo", tmp_path / "out", **flags))
     output = launcher.communicate(timeout=180)[0]
     assert launcher.returncode == 0 and "the reward server fell over" in output, output

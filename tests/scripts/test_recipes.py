@@ -94,7 +94,8 @@ def test_old_command_lines(saved, tmp_path, capsys):
         "ppo",
         f"""--model_type bloom --model_name_or_path {saved("bloom")} --torch_dtype bfloat16
         --reward_model_name_or_path {saved("bloom", ("score",))} --device_map auto
-        --train_file_dir {tmp_path}/chats --validation_file_dir {tmp_path}/chats --template_name vicuna
+        --train_file_dir {tmp_path}/chats --validation_file_dir {tmp_path}/chats
+        --template_name vicuna
         --batch_size 8 --max_source_length 256 --max_target_length 256 --max_train_samples 1000
         --use_peft True --lora_rank 8 --do_train --max_steps 2 --save_steps 50 --early_stopping True
         --target_kl 0.1 --reward_baseline 0.0 --output_dir {tmp_path}/ppo""".split(),

@@ -19,10 +19,13 @@ ONE_ROW = {"max_steps": 1, "validation_split_percentage": 0}
 METRICS = {
     "sft": "eval/loss",
     "reward": "accuracy margin eval/accuracy",
-    "orpo": "nll_loss log_odds_ratio log_odds_chosen logps/chosen logps/rejected rewards/accuracies rewards/margins eval/loss",
-    "ilql": "losses/loss_q losses/loss_v losses/loss_cql losses/loss_awac values/mean qvalues/0/mean awac_weight/mean eval/loss",
-    "ppo": "env/reward_mean env/reward_std objective/kl objective/kl_coef objective/entropy ppo/loss/policy ppo/loss/value "
-    "ppo/policy/approxkl ppo/policy/clipfrac ppo/policy/entropy ppo/val/clipfrac ppo/val/var_explained response_length eval/reward",
+    "orpo": """nll_loss log_odds_ratio log_odds_chosen logps/chosen logps/rejected
+        rewards/accuracies rewards/margins eval/loss""",
+    "ilql": """losses/loss_q losses/loss_v losses/loss_cql losses/loss_awac values/mean
+        qvalues/0/mean awac_weight/mean eval/loss""",
+    "ppo": """env/reward_mean env/reward_std objective/kl objective/kl_coef objective/entropy
+        ppo/loss/policy ppo/loss/value ppo/policy/approxkl ppo/policy/clipfrac ppo/policy/entropy
+        ppo/val/clipfrac ppo/val/var_explained response_length eval/reward""",
 }
 
 

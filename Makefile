@@ -1,0 +1,56 @@
+# Everything installs into .venv. TORCH names the build of torch to install.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint wheel-check stress gpu-check bench evidence
+
+demo: $(VENV)/base
+	$(BIN)/python train_ppo.py
+
+test: $(VENV)/dev
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: $(VENV)/dev
+	$(BIN)/python -m tests.wheel
+
+stress: $(VENV)/dev
+	$(BIN)/python -m tests.stress
+
+gpu-check: $(VENV)/dev
+	$(BIN)/python -m benchmarks.gpu_check
+
+# Each is a file of rows, or a hub data set.
+ALPACA ?= tatsu-lab/alpaca
+HH ?= Anthropic/hh-rlhf
+IMDB ?= stanfordnlp/imdb
+REVIEWS ?= cornell-movie-review-data/rotten_tomatoes
+
+bench: $(VENV)/dev
+	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.fused
+	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.data_scale --alpaca $(ALPACA)
+
+evidence: $(VENV)/dev
+	$(BIN)/python -m benchmarks.learn_ppo --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.learn_walks
+	$(BIN)/python -m benchmarks.learn_reviews --reviews $(REVIEWS)
+	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)
+
+$(VENV)/base: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' -r requirements.txt
+	touch $@
+
+$(VENV)/dev: $(VENV)/base pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,110 @@
+"""From flags to a `Policy`, and the heads saved beside it."""
+
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from rlhf import probe
+from rlhf.flags.groups import ModelFlags, TuningFlags
+from rlhf.heads import ILQLHeads
+from rlhf.messages import UserError, notice
+from rlhf.model import Policy
+from rlhf.pretrained import adapters
+from rlhf.pretrained.load import (
+    choose_device,
+    choose_dtype,
+    choose_trained,
+    grow_vocabulary,
+    pack,
+    read_net,
+    refuse_missing,
+    settle,
+)
+from rlhf.pretrained.source import Source
+
+HEADS = "heads.safetensors"
+
+
+def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) -> Policy:
+    """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling."""
+    source, device = Source.of(args), choose_device(args)
+    net, missing = read_net(args, source, False, device)
+    grown = grow_vocabulary(net, tokenizer)
+    if source.adapter:
+        adapters.load_adapter(net, source)
+    refuse_missing(net, source, missing, "Give a causal language model.")
+    if net.get_output_embeddings() is None:
+        raise UserError(f"{source.name} is not supported. Give a causal language model.")
+    training = isinstance(args, TuningFlags)
+    if isinstance(args, TuningFlags):
+        choose_trained(net, args, source, grown)
+    elif source.adapter and not (args.load_in_8bit or args.load_in_4bit):
+        adapters.merge_adapter(net.float())
+    if not training:
+        net.requires_grad_(False)
+    if not lora_dropout:
+        adapters.drop_lora_dropout(net)
+
+    policy = Policy(net, choose_dtype(args, device), getattr(args, "fused_logprobs", True))
+    settle(policy)
+    if not probe.is_causal(policy):
+        raise UserError(
+            f"{source.name} reads ahead, like an encoder. Give a causal language model."
+        )
+    policy.transform = probe.find_transform(policy)
+    if training:
+        if policy.transform is None:
+            notice("using the model's own logits: the fused operation cannot reproduce its head")
+        if getattr(net.config, "output_router_logits", False):
+            notice("the router's auxiliary loss is not added")
+        pack(policy, args.max_length)
+    return policy
+
+
+def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:
+    """Put heads on the policy, with the weights saved beside the model if they are of this kind."""
+    if path := Source.of(args).file(HEADS):
+        stored = load_file(path)
+        if {k: x.shape for k, x in stored.items()} == {
+            k: x.shape for k, x in heads.state_dict().items()
+        }:
+            heads.load_state_dict(stored)
+        else:
+            notice(f"the heads in {path} are of another kind, so new ones start here")
+    policy.heads = heads.to(policy.device)
+
+
+def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHeads | None:
+    """For sampling: the saved V and target heads, if the model has them."""
+    stored = load_file(path) if (path := Source.of(args).file(HEADS)) else {}
+    if "v.out.weight" not in stored:
+        if required:
+            raise UserError(
+                f"{args.model_name_or_path} has no ILQL heads to steer with. "
+                "Give a result of train_ilql.py, or drop --decode_beta."
+            )
+        return None
+    with torch.device("meta"):
+        heads = ILQLHeads(policy.hidden_size, policy.vocab_size, "q.1.out.weight" in stored)
+    heads.load_state_dict(stored, assign=True)
+    heads.q = nn.ModuleList()  # steering reads only the targets
+    policy.heads = heads.to(policy.device, policy.dtype)
+    return heads
+
+
+def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int) -> None:
+    """A token that pretraining never saw has twins in the head, which only training can part."""
+    head = policy.net.get_output_embeddings()
+    if any(p.requires_grad for p in head.parameters()):
+        return
+    row = head.weight[end_id].float()
+    distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(4096)])
+    if (distances < 0.1 * distances.median()).sum() > 1:
+        name = next(name for name, module in policy.net.named_modules() if module is head)
+        notice(
+            f"the head is frozen and cannot tell {tokenizer.decode(end_id)} from other untrained "
+            f"tokens, so the model may never stop. Add --modules_to_save {name}, or choose a "
+            "template that ends turns with EOS."
+        )

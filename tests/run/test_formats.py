@@ -1,0 +1,56 @@
+"""Checkpoints written by released versions must open and resume for ever. Never regenerate them.
+
+`tests/fixtures/format-1/NAME/` is a run of four steps, cut back to its checkpoint after two. Its
+log still holds the losses that a resumed run must reach.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from rlhf.messages import UserError
+from tests import running
+
+FIXTURES = running.ROOT / "tests/fixtures/format-1"
+RUNS = {script: {} for script in running.SCRIPTS} | {"ppo-lora": {"use_peft": True}}
+
+
+def command(name, **flags):
+    """Relative paths, as the fixtures hold them."""
+    script = name.split("-")[0]
+    flags |= {"reward_fn": "reward.py:reward"} if script == "ppo" else {}
+    return script, running.command(
+        script, "model", "pairs.jsonl", name, max_steps=4, save_steps=2, **RUNS[name], **flags
+    )
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_format_1_checkpoint_resumes(name, capsys):
+    want = running.steps(name)
+    running.call(*command(name, resume=True))
+    assert f"resuming from {name}/checkpoint-2" in capsys.readouterr().out
+    for row, expected in zip(running.steps(name), want, strict=True):
+        for key in {"loss", "grad_norm", "objective/kl", "objective/kl_coef"} & expected.keys():
+            assert row[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "reward"])
+def test_a_format_1_checkpoint_is_a_model(name, capsys):
+    running.call(
+        "sample", ["--model_name", f"{name}/checkpoint-2", "--prompt", "a", "--max_new_tokens", 8]
+    )
+    assert capsys.readouterr().out.strip()
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "copy/sft/checkpoint-2/state.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 2}), encoding="utf-8")
+    with pytest.raises(UserError, match="format 2.*newer"):
+        running.call(*command("sft", resume=True))
+    assert path.exists()
