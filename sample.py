@@ -31,7 +31,7 @@ from rlhf.run.sampler import sampling_of
 
 @dataclass
 class Args(SamplingFlags, ModelFlags):
-    """prompts"""
+    """what to sample from"""
 
     prompt: str | None = flag(None, "one prompt")
     prompts_file: str | None = flag(None, "a file of prompts, in any layout", path=True)
@@ -51,7 +51,7 @@ class Args(SamplingFlags, ModelFlags):
 
 
 class Printer:
-    """Prints a growing text, holding back an end that may yet become a stop string or a letter."""
+    """Prints a growing text, but not an end that may be part of a stop string or of a character."""
 
     def __init__(self, stops: list[str]) -> None:
         self.held, self.shown = max(map(len, stops), default=0), 0
@@ -72,8 +72,8 @@ def main(args: Args) -> None:
     steer = None
     if heads := load_ilql_heads(policy, args, required=bool(args.decode_beta)):
         steer = partial(heads.steer, beta=1.0 if args.decode_beta is None else args.decode_beta)
-    end_id = (encoder.chat if encoder.wrap_strings else encoder.typed).end_id
-    sampling = sampling_of(args, stop_at(policy.net, [end_id, tokenizer.eos_token_id]))
+    end_ids = [encoder.end_id(chat=encoder.wrap_strings), tokenizer.eos_token_id]
+    sampling = sampling_of(args, stop_at(policy.net, end_ids))
 
     def complete(
         batch: list[Prompt], first: int, on_text: Callable[[str], None] | None = None

@@ -72,18 +72,18 @@ def main(args: Args) -> None:
     if still_random > 0.5:
         notice(f"the target heads will keep {still_random:.0%} of their start. Raise --alpha.")
 
-    def forward(examples: list[Example], *, backward: bool) -> dict[str, float]:
+    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these examples, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(examples)
         metrics = Metrics()
         for batch in run.micro_batches(examples):
-            logp, _, (q, q_logsumexp, target_q, v) = model(batch)
+            logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
             loss, stats = ilql_loss(
                 logp,
-                q,
-                q_logsumexp,
-                target_q,
-                v,
+                values.q,
+                values.q_logsumexp,
+                values.target_q,
+                values.v,
                 rewards=episode_rewards(batch, reward_mean, reward_std),
                 done=batch.is_last,
                 n_tokens=n_tokens,
@@ -101,18 +101,19 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate() -> None:
         held_out = data.held_out()
-        metrics = forward(held_out, backward=False) if held_out else {}
+        metrics = run_loss(held_out, backward=False) if held_out else {}
         samples = []
-        for beta in args.decode_beta:
-            samples += sampler(data.eval_prompts, steer=partial(heads.steer, beta=beta), beta=beta)
+        for decode_beta in args.decode_beta:
+            steer = partial(heads.steer, beta=decode_beta)
+            samples += sampler(data.eval_prompts, steer=steer, tags={"beta": decode_beta})
         run.log_eval(metrics, samples)
 
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        metrics = forward(data.examples(step), backward=True)
+        metrics = run_loss(data.examples(step), backward=True)
         metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        optimizer.step_if_finite(metrics["loss"])
         if step % args.steps_for_target_q_sync == 0:
             heads.sync_targets(args.alpha)
 

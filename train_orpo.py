@@ -44,13 +44,14 @@ def main(args: Args) -> None:
     sampler = Sampler(args, data, policy)
     model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
 
-    def forward(pairs: list[Example], *, backward: bool) -> dict[str, float]:
+    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         chosen = [pair.sequences[0] for pair in pairs]
         n_tokens = sum(len(s.ids) - 1 if args.nll_on_prompt else sum(s.is_answer) for s in chosen)
         metrics = Metrics()
-        for batch in run.micro_batches(pairs, score_prompt=args.nll_on_prompt):
-            logp = model(batch).logp  # [N], of chosen, rejected, chosen, rejected, ...
+        for batch in run.micro_batches(pairs, include_prompt=args.nll_on_prompt):
+            # Pair after pair: the prompt if it is included, the chosen answer, the rejected one.
+            logp = model(batch).logp  # [N]
             a_w, a_l = batch.answer_mean(logp).view(-1, 2).unbind(1)  # [pairs] each
             chosen_logp = logp[batch.seq % 2 == 0]
             loss, stats = orpo_loss(chosen_logp, a_w, a_l, n_tokens, len(pairs), beta=args.beta)
@@ -62,15 +63,15 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate() -> None:
         held_out = data.held_out()
-        metrics = forward(held_out, backward=False) if held_out else {}
+        metrics = run_loss(held_out, backward=False) if held_out else {}
         run.log_eval(metrics, sampler(data.eval_prompts))
 
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        metrics = forward(data.examples(step), backward=True)
+        metrics = run_loss(data.examples(step), backward=True)
         metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        optimizer.step_if_finite(metrics["loss"])
 
         run.log(metrics)
         if run.eval_due():

@@ -1,13 +1,13 @@
 """PPO (Schulman et al. 2017, arXiv 1707.06347) on a reward, as in Ziegler et al. 2019 (1909.08593).
 
-Each step samples a batch of answers and scores them, then makes several passes over that batch:
+Each step samples and scores a batch of rollouts, then makes several passes of updates on them:
 
     r_t  = −κ·(log π_old − log π_ref), plus the score at an answer's last token
     Â    = whitened GAE(r, v_old)           G = GAE(r, v_old) + v_old           ρ = π / π_old
     loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + vf_coef·½·(clipped v − G)²
 
 π_ref is the policy as it began, and κ adapts to hold the KL from it near a target. The defaults
-are MedicalGPT's, on TRL. Unlike there, --max_steps counts batches, not rollouts.
+are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
 
     python train_ppo.py                 # the demo
     torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\
@@ -28,14 +28,14 @@ from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Reference
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
-from rlhf.run import Metrics, Run, Sampler, launch, mean_of
+from rlhf.run import Metrics, Run, Sampler, launch, mean_of, mean_over_tokens
 
 
 @dataclass
 class Args(RolloutFlags):
     """PPO"""
 
-    ppo_epochs: int = flag(4, "passes over each batch", at_least=1)
+    ppo_epochs: int = flag(4, "passes over each step's rollouts", at_least=1)
     gamma: float = flag(1.0, "the discount", at_least=0, at_most=1)
     lam: float = flag(0.95, "GAE's λ", at_least=0, at_most=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
@@ -44,10 +44,12 @@ class Args(RolloutFlags):
     ratio_threshold: float = flag(10.0, "skip an update whose mean ratio is higher", above=0)
     init_kl_coef: float = flag(0.2, "κ at the start", at_least=0)
     adap_kl_ctrl: bool = flag(True, "false: κ stays fixed")
-    kl_target: float = flag(6.0, "the KL from the reference, per answer, that κ aims at", above=0)
-    kl_horizon: float = flag(10_000.0, "rollouts over which κ adapts", above=0)
-    early_stopping: bool = flag(False, "end a batch's passes once one exceeds 1.5 × --target_kl")
-    target_kl: float = flag(0.1, "KL from the batch's own policy, per token", above=0)
+    kl_target: float = flag(6.0, "κ's controller: an answer's KL from the reference", above=0)
+    kl_horizon: float = flag(10_000.0, "κ's controller: rollouts over which it adapts", above=0)
+    early_stopping: bool = flag(False, "end a step's passes once one exceeds 1.5 × --target_kl")
+    target_kl: float = flag(
+        0.1, "early stop: a token's KL from the policy that sampled it", above=0
+    )
     reward_baseline: float = flag(0.0, "subtracted from every score")
     missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
 
@@ -71,13 +73,13 @@ def main(args: Args) -> None:
     )
     model, optimizer = run.start(policy, kl=kl_controller)  # `policy` inside DDP, and AdamW
 
-    def before_update(batch: Batch) -> list[Tensor]:
-        """From the training path, not the sampler's, whose cache rounds differently."""
+    def old_and_reference(batch: Batch) -> list[Tensor]:
+        """What a token had before the updates. The sampler's cache would round differently."""
         logp, _, values = policy(batch, args.temperature)
         return [logp, values, reference(batch, args.temperature).logp]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
-        """Sample and score a batch, and work out how good each of its tokens was."""
+        """Sample and score a step's rollouts, and work out how good each token was."""
         samples = sampler(data.prompts(step), step)
         rollouts = [sample.as_example() for sample in samples]
         lengths = [rollout.n_answer_tokens for rollout in rollouts]
@@ -85,7 +87,7 @@ def main(args: Args) -> None:
         unfinished = torch.tensor([not sample.completion.ended for sample in samples])
         scores -= args.missing_eos_penalty * unfinished
 
-        logp, values, ref_logp = run.per_token(rollouts, before_update)  # [N] each
+        logp, values, ref_logp = run.per_token(rollouts, old_and_reference)  # [N], no gradient
         rewards = token_rewards(logp - ref_logp, scores, lengths, kl_controller.coef)
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
         returns = advantages + values
@@ -95,7 +97,7 @@ def main(args: Args) -> None:
         return buffer, rollout_stats(scores, logp, ref_logp)
 
     def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
-        """One optimizer step, of which each rank runs its share in micro-batches."""
+        """One update of the weights, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(minibatch)
         metrics = Metrics()
         for batch in run.micro_batches(minibatch):
@@ -112,11 +114,11 @@ def main(args: Args) -> None:
             metrics.add(policy_stats | value_stats | {"loss": loss})
             metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
 
-        totals = metrics.total() | {"grad_norm": optimizer.clip_grad_norm()}
+        totals = metrics.total() | {"tokens": n_tokens, "grad_norm": optimizer.clip_grad_norm()}
         if totals["ppo/policy/ratio"] > args.ratio_threshold:
             optimizer.skip()
         else:
-            optimizer.step(totals["loss"])  # unless the loss or the gradient is not finite
+            optimizer.step_if_finite(totals["loss"])
         return totals
 
     def evaluate() -> None:
@@ -125,19 +127,20 @@ def main(args: Args) -> None:
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        buffer, metrics = collect(step)
+        buffer, rollout_metrics = collect(step)
 
         updates = []
         for epoch in range(args.ppo_epochs):
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
             this_pass = [update(minibatch, buffer) for minibatch in minibatches]
             updates += this_pass
-            policy_kl = mean_of(this_pass)["ppo/policy/policykl"]
+            policy_kl = mean_over_tokens(this_pass, "ppo/policy/policykl")
             if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
                 break
 
-        metrics |= mean_of(updates) | {"objective/kl_coef": kl_controller.coef}
-        metrics["ppo/val/var_explained"] = buffer.explained_variance(metrics["ppo/val/error"])
+        metrics = mean_of(updates) | rollout_metrics | {"objective/kl_coef": kl_controller.coef}
+        value_error = mean_over_tokens(updates, "ppo/val/error")
+        metrics["ppo/val/var_explained"] = buffer.explained_variance(value_error)
         kl_controller.update(metrics["objective/kl"], args.batch_size)
 
         run.log(metrics)

@@ -39,12 +39,12 @@ class Args(TrainingFlags):
 
 
 def main(args: Args) -> None:
-    data = load_data(args, "comparisons")
+    data = load_data(args, "reward_pairs")
     run = Run(args, data, show=("loss", "accuracy"))
-    reward_model = new_reward_model(args, data.tokenizer, data.card["reward_input"])
+    reward_model = new_reward_model(args, data.tokenizer, data.reward_input)
     model, optimizer = run.start(reward_model)  # `reward_model` inside DDP, and AdamW
 
-    def forward(pairs: list[Example], *, backward: bool) -> dict[str, float]:
+    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         metrics = Metrics()
         for batch in run.micro_batches(pairs):
@@ -58,14 +58,14 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate() -> None:
         held_out = data.held_out()
-        run.log_eval(forward(held_out, backward=False) if held_out else {})
+        run.log_eval(run_loss(held_out, backward=False) if held_out else {})
 
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        metrics = forward(data.examples(step), backward=True)
+        metrics = run_loss(data.examples(step), backward=True)
         metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        optimizer.step_if_finite(metrics["loss"])
 
         run.log(metrics)
         if run.eval_due():

@@ -39,7 +39,7 @@ def main(args: Args) -> None:
     sampler = Sampler(args, data, policy)
     model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
 
-    def forward(examples: list[Example], *, backward: bool) -> dict[str, float]:
+    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these examples, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(examples)  # of all ranks, so the split changes nothing
         metrics = Metrics()
@@ -53,15 +53,15 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate() -> None:
         held_out = data.held_out()
-        metrics = forward(held_out, backward=False) if held_out else {}
+        metrics = run_loss(held_out, backward=False) if held_out else {}
         run.log_eval(metrics, sampler(data.eval_prompts))
 
     if run.step == 0:  # not when resuming
         evaluate()
-    for step in run.steps():
-        metrics = forward(data.examples(step), backward=True)
+    for step in run.steps():  # from 1; it also sets the learning rate
+        metrics = run_loss(data.examples(step), backward=True)
         metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        optimizer.step_if_finite(metrics["loss"])  # and clear the gradients
 
         run.log(metrics)
         if run.eval_due():

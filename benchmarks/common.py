@@ -52,11 +52,12 @@ def options(doc: str | None, *data: str) -> argparse.ArgumentParser:
 
 
 def read_rows(name: str) -> list[dict[str, Any]]:
+    known = Columns({}).is_known
     is_file = Path(name).is_file()
     rows = (
-        sources.from_files(name, Columns({}).is_known)
+        sources.from_files(name, known)
         if is_file
-        else sources.from_dataset(name, None, None)[0]
+        else sources.from_dataset(name, None, None, known)[0]
     )
     return [row for _, row in rows.read()]
 

@@ -111,7 +111,7 @@ def offline_job(name: str, rows: str, work: Path, steps: int, dtype: str = "bflo
     blocks, hidden, vocabulary = matrix_sizes(args.model_name_or_path)
     heads = hidden * vocabulary + (name == "ilql") * 2 * hidden * (2 * vocabulary + 3 * hidden)
     packed = [
-        collate(b, torch.device("cpu"), packed=True, score_prompt=name == "orpo") for b in batches
+        collate(b, torch.device("cpu"), packed=True, include_prompt=name == "orpo") for b in batches
     ]
     flops = [6.0 * (blocks * b.input_ids.numel() + heads * len(b.rows)) for b in packed]
     return Job(script, flags, peer, flops)

@@ -3,7 +3,8 @@
     r = β·Σ over an answer of (log π − log π_ref)     w is the chosen answer, l the rejected
     loss = mean over pairs of −log σ(r_w − r_l)
 
-π_ref is the policy as it began, so the loss starts at ln 2.
+That is a reward model's loss, on the reward that the policy implies. π_ref is the policy as it
+began, so the loss starts at ln 2.
 
     python -m examples.train_dpo --model_name_or_path MODEL --train_file PAIRS.jsonl
 """
@@ -42,7 +43,7 @@ def main(args: Args) -> None:
     sampler = Sampler(args, data, policy)
     model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
 
-    def forward(pairs: list[Example], *, backward: bool) -> dict[str, float]:
+    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(pairs)
         metrics = Metrics()
@@ -58,15 +59,15 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate() -> None:
         held_out = data.held_out()
-        metrics = forward(held_out, backward=False) if held_out else {}
+        metrics = run_loss(held_out, backward=False) if held_out else {}
         run.log_eval(metrics, sampler(data.eval_prompts))
 
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        metrics = forward(data.examples(step), backward=True)
+        metrics = run_loss(data.examples(step), backward=True)
         metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step(metrics["loss"])  # unless the loss or the gradient is not finite
+        optimizer.step_if_finite(metrics["loss"])
 
         run.log(metrics)
         if run.eval_due():

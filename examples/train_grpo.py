@@ -2,8 +2,8 @@
 
 Each prompt gets a group of answers, and their scores take the place of a value head:
 
-    Â    = an answer's score, whitened within its group       ρ = π / π_old       k = π_ref / π
-    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + β·(k − log k − 1)
+    Â    = an answer's score, whitened within its group      ρ = π / π_old      ρ_ref = π_ref / π
+    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + β·(ρ_ref − log ρ_ref − 1)
 
 The paper averages within each answer first; here every token weighs the same. --batch_size counts
 prompts, and --mini_batch_size answers.
@@ -32,7 +32,7 @@ class Args(RolloutFlags):
     """GRPO"""
 
     group_size: int = flag(4, "answers to each prompt", at_least=2)
-    ppo_epochs: int = flag(1, "passes over each batch", at_least=1)
+    ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
     beta: float = flag(0.04, "the weight of the KL from the reference", at_least=0)
 
@@ -42,7 +42,7 @@ class Args(RolloutFlags):
     save_steps: int = 50
 
     @property
-    def rollouts_per_step(self) -> int:
+    def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
         return self.batch_size * self.group_size
 
 
@@ -54,26 +54,26 @@ def main(args: Args) -> None:
     sampler = Sampler(args, data, policy)  # it holds the reward model, too
     model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
 
-    def before_update(batch: Batch) -> list[Tensor]:
-        """From the training path, not the sampler's, whose cache rounds differently."""
+    def old_and_reference(batch: Batch) -> list[Tensor]:
+        """What a token had before the updates. The sampler's cache would round differently."""
         return [policy(batch, args.temperature).logp, reference(batch, args.temperature).logp]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
-        """Sample and score a batch, and work out how good each of its tokens was."""
+        """Sample and score a step's rollouts, and work out how good each token was."""
         prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
         samples = sampler(prompts, step)
         rollouts = [sample.as_example() for sample in samples]
         lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
         scores = torch.tensor([sample.reward for sample in samples])
 
-        logp, ref_logp = run.per_token(rollouts, before_update)  # [N] each
+        logp, ref_logp = run.per_token(rollouts, old_and_reference)  # [N], no gradient
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
         advantages = relative.repeat_interleave(lengths)
         buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
         return buffer, rollout_stats(scores, logp, ref_logp)
 
     def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
-        """One optimizer step, of which each rank runs its share in micro-batches."""
+        """One update of the weights, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(minibatch)
         metrics = Metrics()
         for batch in run.micro_batches(minibatch):
@@ -82,13 +82,13 @@ def main(args: Args) -> None:
             policy_loss, policy_stats = ppo_policy_loss(
                 logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
             )
-            log_k = old.ref_logp - logp
-            loss = policy_loss + args.beta * (log_k.exp() - log_k - 1).sum() / n_tokens
+            log_ratio = old.ref_logp - logp
+            loss = policy_loss + args.beta * (log_ratio.exp() - log_ratio - 1).sum() / n_tokens
             loss.backward()
             metrics.add(policy_stats | {"loss": loss})
 
-        totals = metrics.total() | {"grad_norm": optimizer.clip_grad_norm()}
-        optimizer.step(totals["loss"])  # unless the loss or the gradient is not finite
+        totals = metrics.total() | {"tokens": n_tokens, "grad_norm": optimizer.clip_grad_norm()}
+        optimizer.step_if_finite(totals["loss"])
         return totals
 
     def evaluate() -> None:
@@ -97,14 +97,14 @@ def main(args: Args) -> None:
     if run.step == 0:  # not when resuming
         evaluate()
     for step in run.steps():
-        buffer, metrics = collect(step)
+        buffer, rollout_metrics = collect(step)
 
         updates = []
         for epoch in range(args.ppo_epochs):
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
             updates += [update(minibatch, buffer) for minibatch in minibatches]
 
-        run.log(metrics | mean_of(updates))
+        run.log(mean_of(updates) | rollout_metrics)
         if run.eval_due():
             evaluate()
         if run.checkpoint_due():

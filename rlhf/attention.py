@@ -95,9 +95,11 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale
         mask = mask.to(q.dtype).repeat(heads // len(k), 1)
         out = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(-1) @ v
     else:
+        # Not enable_gqa, for which CUDA has no lean kernel in fp32.
+        k, v = (x.repeat_interleave(heads // len(x), dim=0) for x in (k, v))
         mask = None if mask is None else mask.to(q.dtype)
         out = F.scaled_dot_product_attention(
-            q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale
         )
     return out.reshape(heads, length, -1).transpose(0, 1)
 

@@ -34,15 +34,15 @@ class Example:
 
 @dataclass
 class Batch:
-    """A micro-batch. N counts its scored tokens and S its sequences."""
+    """A micro-batch. N counts its scored tokens and S its sequences, continued ones as one."""
 
     examples: list[Example]
-    input_ids: Tensor  # [1, T] packed, or [S, T] padded on the right
+    input_ids: Tensor  # [1, T] packed, or [rows, T] padded on the right
     position_ids: Tensor
     packing: Packing | None
     rows: Tensor  # [N] the rows of the flattened hidden states that predict a scored token
     targets: Tensor  # [N] the tokens that they predict
-    is_answer: Tensor  # [N] false only for the prompt tokens of `score_prompt`
+    is_answer: Tensor  # [N] false only for the prompt tokens of `include_prompt`
     seq: Tensor  # [N] the sequence of each, from 0 to S − 1
     n_sequences: int
     rewards: Tensor  # [S], or empty
@@ -72,12 +72,12 @@ def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
 
 
 def collate(
-    examples: list[Example], device: torch.device, *, packed: bool, score_prompt: bool = False
+    examples: list[Example], device: torch.device, *, packed: bool, include_prompt: bool = False
 ) -> Batch:
     """Lay examples out for one forward pass. This is the one place where labels shift.
 
     Packed, all sequences share one row, and those of one example share their common prefix.
-    `score_prompt` also scores the prompt of each example's first sequence.
+    `include_prompt` also scores the prompt of each example's first sequence.
     """
     width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)
     ids: list[int] = []
@@ -99,7 +99,7 @@ def collate(
 
             seq += not sequence.continues
             for p in range(len(inputs)):  # the state at p predicts the token at p + 1
-                if sequence.is_answer[p + 1] or (score_prompt and sequence is first):
+                if sequence.is_answer[p + 1] or (include_prompt and sequence is first):
                     scored.append((rows[p], sequence.ids[p + 1], sequence.is_answer[p + 1], seq))
     if not examples:  # a rank without rows runs one unscored token, to take part in the backward
         ids, positions, spans = [0], [0], [(0, 0, 1)]

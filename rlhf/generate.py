@@ -72,9 +72,13 @@ def draw(probs: Tensor, rngs: list[np.random.RandomState]) -> Tensor:
 @contextmanager
 def cast_once(policy: Policy) -> Iterator[None]:
     """Hold the linear layers in the compute type, which autocast would redo for every token."""
-    heads = list(policy.heads.q.modules()) if hasattr(policy.heads, "q") else []
-    layers = [layer for layer in policy.modules() if is_linear(layer) and layer not in heads]
+    unused = set(policy.heads.q.modules()) if hasattr(policy.heads, "q") else ()  # by steering
+    layers = [layer for layer in policy.modules() if is_linear(layer) and layer not in unused]
     weights = {p: p.data for layer in layers for p in layer.parameters() if p.is_floating_point()}
+    if policy.device.type == "cuda":  # only if the copies leave as much again for the KV cache
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        needed = sum(p.numel() * policy.dtype.itemsize for p in weights if p.dtype != policy.dtype)
+        weights = weights if 2 * needed < torch.cuda.mem_get_info()[0] + cached else {}
     try:
         for parameter, data in weights.items():
             parameter.data = data.to(policy.dtype)

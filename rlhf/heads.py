@@ -61,7 +61,7 @@ class ILQLHeads(nn.Module):
             q=torch.stack([q.picked for q in qs]),
             q_logsumexp=torch.stack([q.logsumexp for q in qs]),
             target_q=targets.amin(0),  # the smaller of two estimates resists over-estimation
-            v=self.v.pick(hidden, torch.zeros_like(actions)),
+            v=self.v.pick(hidden, torch.zeros_like(actions)),  # its only output, in fp32
         )
 
     @torch.no_grad()

@@ -35,7 +35,7 @@ class Transform(NamedTuple):
         return z if self.scale == self.temperature else z * (self.scale / self.temperature)
 
 
-class Scores(NamedTuple):
+class LogitStats(NamedTuple):
     picked: Tensor  # [N] the target's logit; on a Q head, Q(s, a)
     logsumexp: Tensor  # [N]
     entropy: Tensor | None  # [N] if it was asked for
@@ -45,9 +45,9 @@ class Scores(NamedTuple):
         return self.picked - self.logsumexp
 
 
-def scores_from_logits(z: Tensor, targets: Tensor, entropy: bool) -> Scores:
+def stats_from_logits(z: Tensor, targets: Tensor, entropy: bool) -> LogitStats:
     picked, logsumexp = z.gather(1, targets[:, None]).squeeze(1), z.logsumexp(1)
-    return Scores(picked, logsumexp, logsumexp - (z.softmax(1) * z).sum(1) if entropy else None)
+    return LogitStats(picked, logsumexp, logsumexp - (z.softmax(1) * z).sum(1) if entropy else None)
 
 
 def plain_logprobs(
@@ -57,9 +57,9 @@ def plain_logprobs(
     targets: Tensor,  # [N]
     transform: Transform = Transform(),
     entropy: bool = False,
-) -> Scores:
+) -> LogitStats:
     z = transform(F.linear(hidden, weight, bias))  # [N, V]: what the fused form avoids
-    return scores_from_logits(z, targets, entropy)
+    return stats_from_logits(z, targets, entropy)
 
 
 def fused_logprobs(
@@ -70,14 +70,14 @@ def fused_logprobs(
     transform: Transform = Transform(),
     entropy: bool = False,
     tiling: "Tiling | None" = None,
-) -> Scores:
+) -> LogitStats:
     """`plain_logprobs`, with memory that does not grow with tokens × vocabulary."""
     device = hidden.device
     if torch.is_autocast_enabled(device.type):
         hidden = hidden.to(torch.get_autocast_dtype(device.type))
     tiling = tiling or choose_tiling(device)
     picked, logsumexp, mean = Fused.apply(hidden, weight, bias, targets, transform, entropy, tiling)
-    return Scores(picked, logsumexp, logsumexp - mean if entropy else None)
+    return LogitStats(picked, logsumexp, logsumexp - mean if entropy else None)
 
 
 def tile_forward(
@@ -204,23 +204,31 @@ def choose_tiling(device: torch.device) -> Tiling:
 
 
 def checked_triton(fallback: Tiling, device: torch.device) -> Tiling:
-    def trial(tiling: Tiling) -> list[Tensor]:
+    def trial(
+        tiling: Tiling, dtype: torch.dtype, transform: Transform, entropy: bool
+    ) -> list[Tensor]:
         rng = torch.Generator().manual_seed(0)
-        shapes = [(5, 16), (300, 16), (300,), (3, 5)]
-        *inputs, upstream = (torch.randn(shape, generator=rng).to(device) for shape in shapes)
-        hidden, weight, bias = (x.requires_grad_() for x in inputs)
-        targets = torch.tensor([0, 127, 128, 200, 299], device=device)
-        tiling = tiling._replace(rows=3, columns=128)
+        shapes = [(5, 8), (5000, 8), (5000,), (2 + entropy, 5)]
+        hidden, *head, upstream = (torch.randn(shape, generator=rng).to(device) for shape in shapes)
+        inputs = [x.requires_grad_() for x in (hidden.to(dtype), *head)]
+        targets = torch.tensor([0, 2048, 2999, 3000, 4999], device=device)
         with torch.enable_grad():
-            options = (Transform(0.5, 4.0, 0.7), True, tiling)
-            outputs = torch.stack(Fused.apply(hidden, weight, bias, targets, *options))
+            options = (transform, entropy, tiling._replace(rows=3, columns=3000))
+            outputs = torch.stack(Fused.apply(*inputs, targets, *options)[: 2 + entropy])
             return [outputs, *torch.autograd.grad(outputs, inputs, upstream)]
 
+    cases = [
+        (1e-4, (torch.float32, Transform(0.5, 4.0, 0.7), True)),
+        (2e-2, (torch.bfloat16, Transform(), False)),
+    ]
     try:
         from rlhf import kernels
 
         triton = fallback._replace(forward=kernels.tile_forward, backward=kernels.tile_backward)
-        torch.testing.assert_close(trial(triton), trial(fallback), rtol=1e-3, atol=1e-3)
+        for tolerance, case in cases:
+            for got, want in zip(trial(triton, *case), trial(fallback, *case), strict=True):
+                if not (got - want).norm() <= tolerance * want.norm():
+                    raise ArithmeticError(f"they differ from it in {case[0]}")
     except Exception as error:  # no Triton, no C compiler, or wrong numbers
         warnings.warn(f"Using PyTorch, as the Triton kernels failed: {error}", stacklevel=2)
         return fallback

@@ -64,7 +64,7 @@ def orpo_loss(
     nll = sft_loss(chosen_logp, n_tokens)
     d = log_odds(a_w) - log_odds(a_l)
     loss = nll - beta * F.logsigmoid(d).sum() / n_pairs
-    stats = {
+    stats = {  # under TRL's names
         "log_odds_ratio": F.logsigmoid(d),
         "log_odds_chosen": d,
         "logps/chosen": a_w,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import Batch, Example, collate
-from rlhf.logprobs import Transform, fused_logprobs, plain_logprobs, scores_from_logits
+from rlhf.logprobs import Transform, fused_logprobs, plain_logprobs, stats_from_logits
 from rlhf.lora import LoRA
 
 
@@ -30,8 +30,8 @@ class Trunk(nn.Module):
         low = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.device.type, self.dtype, enabled=low, cache_enabled=False)
 
-    def collate(self, examples: list[Example], score_prompt: bool = False) -> Batch:
-        return collate(examples, self.device, packed=self.packed, score_prompt=score_prompt)
+    def collate(self, examples: list[Example], include_prompt: bool = False) -> Batch:
+        return collate(examples, self.device, packed=self.packed, include_prompt=include_prompt)
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
@@ -69,15 +69,15 @@ class Policy(Trunk):
                 logits, hidden = self.own_forward(self.inputs(batch))
                 logits, hidden = logits.flatten(0, 1)[batch.rows], hidden.flatten(0, 1)[batch.rows]
                 z = Transform(temperature=temperature)(logits)
-                scores = scores_from_logits(z, batch.targets, entropy)
+                stats = stats_from_logits(z, batch.targets, entropy)
             else:
                 hidden = self.hidden(batch)
                 transform = self.transform._replace(temperature=temperature)
-                scores = self.logprobs(*self.head(hidden), batch.targets, transform, entropy)
+                stats = self.logprobs(*self.projection(hidden), batch.targets, transform, entropy)
             heads = None if self.heads is None else self.heads(hidden, batch.targets)
-        return Output(scores.logp, scores.entropy, heads)
+        return Output(stats.logp, stats.entropy, heads)
 
-    def head(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The input, weight and bias of the vocabulary projection."""
         head = self.net.get_output_embeddings()
         if isinstance(head, LoRA):

@@ -1,5 +1,6 @@
 """Scoring: a sequence classifier as a reward model, and the checks on a reward function."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ class RewardModel(Trunk):
         self.segments = segments  # whether the answer is marked as a second segment
         self.pad_id = getattr(net.config.get_text_config(), "pad_token_id", None)
 
-    def collate(self, examples: list[Example], score_prompt: bool = False) -> Any:
+    def collate(self, examples: list[Example], include_prompt: bool = False) -> Any:
         if self.causal:
             return super().collate(
                 [Example([self.pooled(s) for s in e.sequences]) for e in examples]
@@ -48,7 +49,7 @@ class RewardModel(Trunk):
         That is where transformers reads the score, so with pad = EOS a closing EOS is not read.
         """
         last = max((p for p, token in enumerate(sequence.ids) if token != self.pad_id), default=0)
-        return Sequence.join(sequence.ids[: last + 1], [0])
+        return Sequence.join(sequence.ids[: last + 1], [0])  # a dummy answer selects that row
 
     def forward(self, batch: Any) -> Tensor:
         with self.autocast():
@@ -71,7 +72,17 @@ def label_score(logits: Tensor, label: int, as_probability: bool) -> Tensor:
 def call_reward_fn(
     fn: Callable[..., Any], prompts: list[str], completions: list[str], columns: dict[str, list]
 ) -> list[float]:
-    result = fn(prompts=prompts, completions=completions, **columns)
+    signature = inspect.signature(fn)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        columns = {name: column for name, column in columns.items() if name in signature.parameters}
+    try:
+        call = signature.bind(prompts=prompts, completions=completions, **columns)
+    except TypeError as error:
+        raise UserError(
+            f"cannot call the reward function: {error}. Write it as "
+            "fn(prompts, completions, **columns), and name only columns that the rows have."
+        ) from None
+    result = fn(*call.args, **call.kwargs)
     try:
         scores = [float(score) for score in result]
     except (TypeError, ValueError):

@@ -45,7 +45,7 @@ def whiten(x: Tensor) -> Tensor:
 
 
 def rollout_stats(scores: Tensor, logp: Tensor, ref_logp: Tensor) -> dict[str, float]:
-    """Means over a batch's answers, each summed over its tokens."""
+    """A batch in figures. KL and entropy are sums over an answer, averaged over the answers."""
     n = len(scores)
     return {
         "env/reward_mean": scores.mean().item(),

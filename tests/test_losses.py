@@ -39,7 +39,7 @@ def test_orpo_golden(float64, case):
     sides = [[pair["chosen"], pair["rejected"]] for pair in golden.load("orpo")["pairs"]]
     pairs = [Example([golden.sequence(side) for side in pair]) for pair in sides]
     logits = golden.leaves(sum(sides, []), "logits")
-    batch = golden.batch_of(pairs, score_prompt=True)
+    batch = golden.batch_of(pairs, include_prompt=True)
     logp = golden.scores(logits, batch).logp
     a_w, a_l = batch.answer_mean(logp).view(-1, 2).unbind(1)
     chosen = logp[batch.seq % 2 == 0]

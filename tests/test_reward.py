@@ -79,3 +79,12 @@ def test_a_language_model_is_no_reward_model(saved):
 def test_a_reward_function_must_return_one_finite_number_each(result):
     with pytest.raises(UserError, match="one finite number for each"):
         call_reward_fn(lambda **_: result, ["a", "b"], ["c", "d"], {})
+
+
+def test_a_reward_function_gets_only_the_columns_that_it_takes():
+    def fn(prompts, completions, level):
+        return level
+
+    assert call_reward_fn(fn, ["a"], ["b"], {"level": [2], "id": [7]}) == [2]
+    with pytest.raises(UserError, match="level"):
+        call_reward_fn(fn, ["a"], ["b"], {})

@@ -24,7 +24,7 @@ from rlhf.flags.groups import GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, notice, say
 from rlhf.pretrained.source import Source, position_limit
 
-Kind = Literal["answers", "pairs", "rewarded", "prompts", "comparisons"]
+Kind = Literal["answers", "pairs", "rewarded", "prompts", "reward_pairs"]
 
 
 @functools.lru_cache(maxsize=2)
@@ -42,14 +42,19 @@ class Data:
     train: np.ndarray  # indices into the store
     eval_store: Store
     eval: np.ndarray
+    eval_prompts: list[Prompt] = dataclasses.field(default_factory=list)
 
     @property
     def tokenizer(self) -> Any:
         return self.encoder.typed.tokenizer
 
     @property
+    def reward_input(self) -> str:
+        return self.card["reward_input"]
+
+    @property
     def end_id(self) -> int:
-        return (self.encoder.chat if self.card["chat"] else self.encoder.typed).end_id
+        return self.encoder.end_id(self.card["chat"])
 
     @property
     def total_steps(self) -> int:
@@ -58,7 +63,11 @@ class Data:
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.train_store.report.fingerprint}:{len(self.train)}"
+        """Of all that decides training: the tokens, and the columns if a reward reads them."""
+        report = self.train_store.report
+        reads_columns = self.kind == "prompts" and getattr(self.args, "reward_fn", None)
+        columns = report.columns_digest if reads_columns else ""
+        return f"{report.tokens_digest}:{len(self.train)}:{columns}"
 
     def examples(self, step: int) -> list[Example]:
         """A step's examples, a pure function of (seed, step). An epoch's last step may be short."""
@@ -81,11 +90,8 @@ class Data:
         rewards = self.train_store.table["rewards"].take(self.train).combine_chunks().flatten()
         return torch.tensor(rewards.to_numpy())
 
-    @functools.cached_property
-    def eval_prompts(self) -> list[Prompt]:
+    def find_eval_prompts(self, args: GenerativeFlags) -> list[Prompt]:
         """Those of `--eval_prompts_file`; else the held-out rows'; else the training rows'."""
-        args = self.args
-        assert isinstance(args, GenerativeFlags)
         encoder = dataclasses.replace(self.encoder, wrap_strings=self.card["chat"])
         if args.eval_prompts_file:
             prompts = read_prompts(args.eval_prompts_file, encoder, args.rename_columns)
@@ -128,14 +134,14 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     """Prepare the data as one kind of script needs it, and settle `args`' lengths.
 
     answers: one sequence a row; pairs: chosen and rejected; rewarded: either, with rewards;
-    prompts: to generate from; comparisons: pairs as a reward model reads them.
+    prompts: to generate from; reward_pairs: pairs as a reward model reads them.
     With `--preview`, this prints examples and ends the program.
     """
     columns = Columns.of(args.rename_columns, getattr(args, "reward_column", "reward"))
     rows, held_rows = find_rows(args, columns)
     source = Source.of(args)
     config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
-    if kind != "comparisons" and tokenizer.eos_token_id is None:
+    if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     fit_lengths(args, position_limit(config, tokenizer), trains_on_samples=kind == "prompts")
     native = native_form(rows, columns)
@@ -144,7 +150,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     encoder.reward_column = columns.reward
 
     card: dict[str, Any] = {}
-    if kind == "comparisons":
+    if kind == "reward_pairs":
         plain = "pair" if tokenizer.cls_token else "text"
         default = "chat" if native or encoder.wrap_strings else plain
         card["reward_input"] = getattr(args, "reward_input", None) or default
@@ -190,15 +196,19 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     data = Data(args, kind, encoder, card, store, train, eval_store, held)
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
         raise UserError("every row has the same reward, so none is better. Check --reward_column.")
+    if isinstance(args, GenerativeFlags):  # now, while a mistake in them costs nothing
+        data.eval_prompts = data.find_eval_prompts(args)
     return data
 
 
 def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sources.Rows | None]:
     name, held = args.train_file or args.dataset_name or "", None
     if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
-        rows, held = sources.from_dataset(name, args.dataset_config_name, args.cache_dir)
+        rows, held = sources.from_dataset(
+            name, args.dataset_config_name, args.cache_dir, columns.is_known
+        )
     else:
         rows = sources.from_files(name, columns.is_known)
     if args.validation_file:
-        return rows, sources.from_files(args.validation_file, columns.is_known)
+        return rows, sources.from_files(args.validation_file, columns.is_known, held_out=True)
     return rows, held if args.validation_split_percentage else None

@@ -15,7 +15,7 @@ from rlhf.messages import UserError, first_line
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 64
 HEADER_WITHIN = 30  # lines
-WRAPPERS = {"data", "rows", "records", "items", "examples", "train"}  # {"data": [rows]}
+WRAPPERS = ("data", "rows", "records", "items", "examples")  # {"data": [rows]}
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
@@ -96,12 +96,11 @@ def json_values(file: IO[str], path: Path) -> Rows:
         line, at = line + text.count("\n", at, end), end
 
 
-def read_json(file: IO[str], path: Path) -> Rows:
+def read_json(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
     for place, value in json_values(file, path):
-        keys = WRAPPERS & value.keys() if isinstance(value, dict) else set()
-        inner = value[keys.pop()] if len(keys) == 1 else None
-        alone = inner and all(x is inner or not isinstance(x, list) for x in value.values())
-        if alone and place == "line 1" and isinstance(inner, list) and isinstance(inner[0], dict):
+        is_wrapper = isinstance(value, dict) and not any(map(is_known, value))
+        inner = next((value[key] for key in WRAPPERS if key in value), None) if is_wrapper else None
+        if isinstance(inner, list):
             yield from ((f"item {i}", row) for i, row in enumerate(inner, 1))
         else:
             yield place, {"text": value} if isinstance(value, str) else value
@@ -191,10 +190,12 @@ def read_file(path: Path, is_known: Callable[[str], bool]) -> Rows:
             yield from read_parquet(path)
             return
         with open_text(path) as file:
-            if suffix in (".csv", ".tsv"):
-                yield from read_table(file, path, is_known)
+            if suffix == ".txt":  # a spreadsheet's "Unicode text" is a table with tabs
+                is_table = sum(map(is_known, file.readline(CHUNK).split("\t"))) > 1
+                file.seek(0)
+                yield from read_table(file, path, is_known) if is_table else read_text(file, path)
             else:
-                yield from (read_text if suffix == ".txt" else read_json)(file, path)
+                yield from (read_json if "json" in suffix else read_table)(file, path, is_known)
     except UnicodeError as error:
         raise UserError(f"cannot decode {path}: {first_line(error)}. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, ValueError) as error:

@@ -1,5 +1,6 @@
 """Recognise a row's layout from its columns, and turn any of them into one `Record`."""
 
+import ast
 import json
 import math
 import os.path
@@ -11,7 +12,7 @@ from rlhf.messages import UserError
 
 Turn = dict[str, Any]  # role and content, as chat templates take them
 
-PROMPTS = ("prompt", "question")
+PROMPTS = ("prompt", "question", "query")
 ANSWERS = ("completion", "response", "answer", "output")
 CONVERSATIONS = ("messages", "conversations", "conversation")
 ASKING = {*PROMPTS, *CONVERSATIONS, "instruction", "input", "system", "tools", "history"}
@@ -89,7 +90,7 @@ def text_of(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list):  # content as parts
-        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        parts = [part.get("text") if isinstance(part, dict) else None for part in value]
         if all(isinstance(part, str) for part in parts):
             return "".join(parts)  # type: ignore[arg-type]
     if isinstance(value, list | dict | bytes):
@@ -101,16 +102,18 @@ def text_of(value: Any) -> str:
 
 
 def structured(value: Any) -> Any:
-    """A cell or a string may hold JSON."""
+    """A cell or a string may hold JSON or, as pandas writes lists, a Python literal."""
     try:
+        if isinstance(value, str) and re.match(r"[\[{\s]+'", value):
+            return ast.literal_eval(value)
         return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise Skip("a column of messages or tools is not valid JSON") from None
 
 
 def holds_turns(value: Any) -> bool:
     if isinstance(value, str):
-        return bool(re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', value))
+        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value))
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and "text" not in first
 
@@ -176,7 +179,9 @@ def asked(row: dict[str, Any]) -> tuple[list[Turn], str]:
         return [
             turn_of(m) for m in (messages if isinstance(messages, list) else [messages])
         ], "vicuna"
-    history = row.get("history") if isinstance(row.get("history"), list) else None
+    history = row.get("history")
+    history = structured(history) if isinstance(history, str) and history[:1] == "[" else history
+    history = history if isinstance(history, list) else None
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history or []):
         raise Skip("history is not a list of [question, answer]")
     turns = [t for q, a in history or [] for t in turns_of(q, "user") + turns_of(a, "assistant")]
@@ -192,8 +197,9 @@ def asked(row: dict[str, Any]) -> tuple[list[Turn], str]:
                 "input": extra,
             }
         return [*turns, turn], "alpaca"
-    prompt = first_of(row, PROMPTS)
-    is_chat = holds_turns(prompt) or turns or text_of(row.get("system")).strip()
+    prompt = first_of(row, (*PROMPTS, "input"))
+    # By the columns and not their values, so that one file does not mix two forms.
+    is_chat = holds_turns(prompt) or "system" in row or history is not None
     return turns + turns_of(prompt, "user"), "vicuna" if is_chat else "strings"
 
 
@@ -218,6 +224,11 @@ def pair_record(row: dict[str, Any]) -> Record:
         # Without a prompt column, the prompt is what the two share, up to the end of a word.
         shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts)) if not turns else ""
         prompt = turns[0]["content"] if turns else shared
+        if not prompt:
+            raise Skip(
+                f"no prompt, in the answers or in the columns {', '.join(row)[:200]}. "
+                "Name its column with --rename_columns OLD=prompt"
+            )
         if all(text.startswith(prompt) and text != prompt for text in texts):
             better["content"], worse["content"] = (text[len(prompt) :] for text in texts)
         return Record(turns_of(prompt, "user"), form, [better, worse])
@@ -229,7 +240,11 @@ def recognise(row: dict[str, Any]) -> Record:
         record = pair_record(row)
     elif any(name in row for name in CONVERSATIONS):
         record = Record(*asked(row))
-    elif "instruction" in row or any(name in row for name in PROMPTS):
+    elif (
+        "instruction" in row
+        or any(name in row for name in PROMPTS)
+        or ("input" in row and "text" not in row)
+    ):
         turns, form = asked(row)
         if not turns:
             raise Skip("the prompt is empty")

@@ -4,19 +4,20 @@ from rlhf.data import sources
 from rlhf.data.layouts import Columns, Record, Skip, Turn, recognise
 from rlhf.data.setup import fit_lengths, make_encoder
 from rlhf.data.tokens import Encoder, Prompt
-from rlhf.flags.groups import ModelFlags, SamplingFlags
+from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, notice
 from rlhf.pretrained.source import Source, position_limit
 
 
 def prompt_encoder(args: ModelFlags) -> Encoder:
-    """One that prompts a saved model as it was trained. Settles `args`' lengths and stops."""
+    """One that prompts a saved model as it was trained. Settles `args`' defaults for it."""
     source = Source.of(args)
     config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
     card = source.card()
     fit_lengths(args, position_limit(config, tokenizer))
-    if isinstance(args, SamplingFlags) and "stop_sequences" not in args.given:
-        args.stop_sequences = card.get("stop_sequences", [])
+    for name, value in card.get("sampling", {}).items():
+        if name not in args.given:
+            setattr(args, name, value)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
     encoder = make_encoder(tokenizer, args.template_name, None, *lengths)
     if args.template_name == "auto":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlhf.batch import Example, Sequence, common_prefix
 from rlhf.data.layouts import Record, Turn
-from rlhf.data.tokens import Encoder, Item, check_pair, cut, newest_exchanges
+from rlhf.data.tokens import Encoder, Item, as_turns, check_pair, cut, newest_exchanges
 
 
 @dataclass
@@ -40,8 +40,10 @@ class RewardEncoder:
             shared = min(common_prefix(ids, alone) for ids in whole)
             return [Sequence.join(ids[:shared], ids[shared:]) for ids in whole]
 
-        kept, whole = turns, []
+        kept = turns
+        whole: list[Sequence] = []
         if self.form == "chat":
+            turns = as_turns(turns[0]) if len(turns) == 1 else turns
             kept, whole = newest_exchanges(turns, build, encoder.max_length)
         whole = whole or build(turns)
         head = int(whole[0].ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))

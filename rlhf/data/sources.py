@@ -1,5 +1,6 @@
 """Where rows come from: files, a data set of the `datasets` library, or a Python function."""
 
+import functools
 import glob
 import hashlib
 import importlib.util
@@ -23,11 +24,12 @@ class Rows:
     digest: Callable[[], str]  # changes whenever the rows do
 
 
-def from_files(pattern: str, is_known: IsKnown) -> Rows:
-    """A file, a glob, or a folder searched recursively; or a `save_to_disk` folder."""
+def from_files(pattern: str, is_known: IsKnown, held_out: bool = False) -> Rows:
+    """A file, a glob, or a folder searched recursively; or a split of a `save_to_disk` folder."""
     root = Path(pattern).expanduser()
     if is_saved_dataset(root):
-        return from_dataset(str(root), None, None)[0]
+        train, held = from_dataset(str(root), None, None, is_known)
+        return held if held_out and held else train
     matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))
     paths = []
     for match in sorted(matches):
@@ -41,8 +43,10 @@ def from_files(pattern: str, is_known: IsKnown) -> Rows:
     if not paths:
         kinds = ", ".join(formats.SUFFIXES)
         raise UserError(f"no data file at {pattern}. Give a file, folder or glob of {kinds}.")
-    paths = list(dict.fromkeys(paths))
+    return from_paths(pattern, list(dict.fromkeys(paths)), is_known)
 
+
+def from_paths(name: str, paths: list[Path], is_known: IsKnown) -> Rows:
     def read() -> Iterator[tuple[str, Any]]:
         for path in paths:
             for place, row in formats.read_file(path, is_known):
@@ -56,7 +60,7 @@ def from_files(pattern: str, is_known: IsKnown) -> Rows:
                 digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
         return str(digests)
 
-    return Rows(pattern, read, digest)
+    return Rows(name, read, digest)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -64,7 +68,21 @@ def is_saved_dataset(folder: Path) -> bool:
     return one_split or (folder / "dataset_dict.json").exists()
 
 
-def from_dataset(name: str, config: str | None, cache_dir: str | None) -> tuple[Rows, Rows | None]:
+def local_text_files(name: str, config: str | None) -> dict[str, list[Path]]:
+    """A data set folder's files by split, if they are text: the library would turn 007 into 7."""
+    import datasets
+
+    if not Path(name).is_dir():
+        return {}
+    files = datasets.load_dataset_builder(name, config).config.data_files
+    splits = {str(split): [Path(file) for file in files[split]] for split in files}
+    suffixes = {formats.suffix_of(path) for paths in splits.values() for path in paths}
+    return splits if suffixes <= set(formats.SUFFIXES) - {".parquet"} else {}
+
+
+def from_dataset(
+    name: str, config: str | None, cache_dir: str | None, is_known: IsKnown
+) -> tuple[Rows, Rows | None]:
     """A data set's training split, and its own held-out split if it has one."""
     import datasets
 
@@ -72,7 +90,7 @@ def from_dataset(name: str, config: str | None, cache_dir: str | None) -> tuple[
     try:
         if is_saved_dataset(Path(name)):
             splits = datasets.load_from_disk(name)
-        else:
+        elif not (splits := local_text_files(name, config)):
             splits = datasets.load_dataset(name, config, cache_dir=cache_dir)
     except Exception as error:  # the library raises many kinds, which share no base
         raise UserError(
@@ -82,6 +100,9 @@ def from_dataset(name: str, config: str | None, cache_dir: str | None) -> tuple[
     splits = splits if isinstance(splits, dict) else {"train": splits}
 
     def rows(split: str) -> Rows:
+        if isinstance(splits[split], list):
+            return from_paths(f"{name} ({split})", splits[split], is_known)
+
         def read() -> Iterator[tuple[str, Any]]:
             for number, row in enumerate(splits[split], 1):
                 formats.check_size(row, Path(name), f"row {number}")
@@ -104,15 +125,22 @@ def from_dataset(name: str, config: str | None, cache_dir: str | None) -> tuple[
     return rows(train or next(iter(splits))), held_out
 
 
+@functools.cache
+def import_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    spec.loader.exec_module(module)
+    return module
+
+
 def load_function(spec: str, flag: str) -> Callable[..., Any]:
     """The function that FILE.py:NAME names."""
     file, _, name = spec.rpartition(":")
-    module_spec = importlib.util.spec_from_file_location(f"user_{Path(file).stem}", file)
-    if not Path(file).is_file() or module_spec is None or module_spec.loader is None:
+    if not (file.endswith(".py") and Path(file).is_file()):
         raise UserError(f"{flag} {spec}: no such Python file. Write it as FILE.py:NAME.")
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    sys.path.append(str(Path(file).parent))  # so that it can import its neighbours
-    module_spec.loader.exec_module(module)
+    module = import_file(Path(file).resolve())
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{flag}: {file} has no function {name}. Check the name.")
     return function

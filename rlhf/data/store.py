@@ -39,6 +39,10 @@ SCHEMA = pa.schema(
 )
 
 
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()
+
+
 @dataclass
 class Report:
     read: int = 0
@@ -47,7 +51,9 @@ class Report:
     chat: int = 0  # used rows that are conversations
     glued: int = 0  # used strings with no space between prompt and answer
     reasons: dict[str, list[Any]] = field(default_factory=dict)  # reason → [count, first place]
-    fingerprint: str = ""  # of the tokens and rewards, whatever files they came from
+    # Checkpoints hold these two, so how they are made is part of the stored format.
+    tokens_digest: str = ""
+    columns_digest: str = ""
 
     def skip(self, reason: str, count: int, place: str) -> None:
         if reason not in self.reasons and len(self.reasons) >= MAX_REASONS:
@@ -59,9 +65,8 @@ class Report:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for reason, (count, place) in other.reasons.items():
             self.skip(reason, count, place)
-        self.fingerprint = hashlib.sha256(
-            (self.fingerprint + other.fingerprint).encode()
-        ).hexdigest()
+        self.tokens_digest = digest([self.tokens_digest, other.tokens_digest])
+        self.columns_digest = digest([self.columns_digest, other.columns_digest])
 
     def __str__(self) -> str:
         skipped = self.read - self.used
@@ -78,7 +83,7 @@ class Job:
     encode: Callable[[Record], list[Item]]
 
     def __call__(self, chunk: list[tuple[int, tuple[str, Any]]]) -> tuple[pa.RecordBatch, Report]:
-        stored, report, digest = [], Report(read=len(chunk)), hashlib.sha256()
+        stored, tokens, columns, report = [], [], [], Report(read=len(chunk))
         for number, (place, row) in chunk:
             try:
                 record = recognise(self.columns.rename(row))
@@ -98,11 +103,9 @@ class Job:
                 stored.append(
                     {"row": number, "sequences": sequences, "rewards": rewards, "record": text}
                 )
-                # Checkpoints hold this digest, so its form is part of their format.
-                digest.update(
-                    json.dumps([[[s["ids"], s["is_answer"]] for s in sequences], rewards]).encode()
-                )
-        report.fingerprint = digest.hexdigest()
+                tokens.append([[[s["ids"], s["is_answer"]] for s in sequences], rewards])
+            columns.append(record.columns)
+        report.tokens_digest, report.columns_digest = digest(tokens), digest(columns)
         return pa.RecordBatch.from_pylist(stored, SCHEMA), report
 
 
@@ -143,7 +146,7 @@ class Store:
     def __init__(self, rows: Rows, job: Job, settings: str, folder: Path, workers: int = 1) -> None:
         """`settings` must change whenever `job` would give other tokens."""
         code = [p.read_text(encoding="utf-8") for p in sorted(Path(__file__).parent.glob("*.py"))]
-        key = hashlib.sha256(json.dumps([rows.digest(), settings, code]).encode()).hexdigest()[:32]
+        key = digest([rows.digest(), settings, code])[:32]
         folder.mkdir(parents=True, exist_ok=True)
         tokens, summary = folder / f"{key}.arrow", folder / f"{key}.json"
         with FileLock(folder / f"{key}.lock"):  # one rank makes it while the others wait

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
+from rlhf.data.decoding import open_text
 from rlhf.data.layouts import Skip, Turn
 from rlhf.messages import UserError, first_line
 
@@ -74,7 +75,8 @@ def template_source(tokenizer: Any, name: str) -> str:
             raise UserError(
                 f"unknown template {name}. Use auto, {', '.join(NAMED)} or a Jinja file."
             )
-        return Path(name).read_text(encoding="utf-8-sig")
+        with open_text(Path(name)) as file:
+            return file.read()
     if name == "chatml":
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     # apply_chat_template adds no special tokens, so the template brings the tokenizer's own BOS.

@@ -78,6 +78,12 @@ def has_text(answer: Turn) -> bool:
     return bool(answer["content"].strip() or answer.get("tool_calls"))
 
 
+def as_turns(prompt: Turn) -> list[Turn]:
+    """A string prompt, for a template. If it is a transcript, its markers must not stand twice."""
+    spoken = transcript(prompt["content"])
+    return (spoken if spoken and has_text(spoken[-1]) else spoken[:-1]) or [prompt]
+
+
 def check_pair(record: Record) -> None:
     if not record.pair:
         raise Skip("no chosen and rejected answers. This script needs those two columns")
@@ -103,11 +109,12 @@ class Encoder:
         turns = record.turns
         if not any(turn["role"] == "user" for turn in turns):
             raise Skip("no user turn")
-        wrapped = record.form == "strings" and self.wrap_strings
-        if wrapped and (spoken := transcript(turns[0]["content"])):  # or markers would stand twice
-            without_cue = spoken if has_text(spoken[-1]) else spoken[:-1]
-            turns = (without_cue or turns[:1]) + turns[1:]
+        if record.form == "strings" and self.wrap_strings:
+            turns = as_turns(turns[0]) + turns[1:]
         return (self.chat if self.uses_chat(record) else self.typed), turns
+
+    def end_id(self, chat: bool) -> int:
+        return (self.chat if chat else self.typed).end_id
 
     def head(self, ids: list[int]) -> int:
         return int(ids[:1] == [self.typed.tokenizer.bos_token_id])

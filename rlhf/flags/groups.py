@@ -266,7 +266,7 @@ class RolloutFlags(GenerativeFlags):
     """training on the model's own samples"""
 
     mini_batch_size: int = flag(
-        0, "rollouts in an update, over all ranks; if unset, one for each", at_least=1
+        0, "rollouts in an update, over all ranks; if unset, an eighth of the batch", at_least=1
     )
 
     max_length: int | None = None
@@ -294,7 +294,8 @@ class RolloutFlags(GenerativeFlags):
                 "rollouts must come from the distribution that is trained, or the KL goes wrong. "
                 "Drop --top_k and --top_p, and keep --temperature above 0."
             )
-        self.mini_batch_size = self.mini_batch_size or min(world_size(), self.batch_size)
+        eighth = self.batch_size // (8 * self.gradient_accumulation_steps)  # by default, one a rank
+        self.mini_batch_size = self.mini_batch_size or max(eighth, 1)
         if self.rollouts_per_update > self.rollouts_per_step:
             raise UserError(
                 f"--mini_batch_size × --gradient_accumulation_steps is {self.rollouts_per_update}, "

@@ -14,6 +14,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Trunk
 from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading
+from rlhf.pretrained.speedups import replace_slow_layers
 
 
 def choose_device(args: ModelFlags) -> torch.device:
@@ -122,21 +123,10 @@ def settle(model: Trunk) -> None:
             exact = exported or parameter.requires_grad or len(parameter.squeeze().shape) < 2
             # The copy also frees the weight from the file that it was mapped from.
             parameter.data = parameter.data.to(torch.float32 if exact else model.dtype, copy=True)
-    for name, module in list(model.net.named_modules()):
-        if type(module).__name__ == "NewGELUActivation":  # the same function, in one pass for eight
-            model.net.set_submodule(name, nn.GELU(approximate="tanh"))
+    replace_slow_layers(model)
+    for module in model.net.modules():
         if type(module).__module__.startswith("bitsandbytes"):
             module.train()  # in eval() its CPU layers repack into a form with no backward
-
-
-def add_embedding_rows_in_place(model: Trunk) -> None:
-    """A tied embedding adds its few rows to the head's gradient, and needs no dense one of its own.
-
-    Call this after DDP has wrapped the model, or DDP expects the sum to be sparse too.
-    """
-    embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
-    if model.device.type == "cpu" and getattr(head, "weight", None) is embedding.weight:
-        embedding.sparse = True
 
 
 def pack(model: Trunk, max_length: int | None) -> None:

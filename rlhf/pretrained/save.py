@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from rlhf.flags.groups import ModelFlags
+from rlhf.flags.groups import ModelFlags, TrainingFlags
 from rlhf.model import Trunk
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import grow_vocabulary, read_net
@@ -52,9 +52,11 @@ def read_again(model: Trunk, args: ModelFlags, source: Source) -> Any:
     return read_net(whole, source, classifier, torch.device("cpu"), **options)[0]
 
 
-def merge_saved_adapter(model: Trunk, tokenizer: Any, args: ModelFlags, folder: Path) -> None:
-    """Replace the folder's adapter by the merged model. The base that trained may be rounded."""
-    source = Source.find(args, str(folder))
+def save_merged(
+    model: Trunk, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
+) -> None:
+    """Merge the adapter in the output folder into a fresh base: the one in memory is rounded."""
+    source = Source.find(args, args.output_dir)
     net = read_again(model, args, source).float()
     grow_vocabulary(net, tokenizer)
     adapters.load_adapter(net, source)
@@ -62,9 +64,9 @@ def merge_saved_adapter(model: Trunk, tokenizer: Any, args: ModelFlags, folder: 
     net.config.get_text_config().pad_token_id = model.net.config.get_text_config().pad_token_id
     if net.can_generate():
         net.generation_config = model.net.generation_config
-    net.save_pretrained(folder)
-    (folder / "adapter_config.json").unlink()
-    (folder / adapters.WEIGHTS).unlink()
+    merged = Trunk(net, torch.float32)
+    merged.heads = model.heads
+    save_model(merged, tokenizer, card, args, folder)
 
 
 def restore_weights(model: Trunk, args: ModelFlags, folder: Path) -> None:

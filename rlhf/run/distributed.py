@@ -135,22 +135,3 @@ def wrap(model: Trunk) -> nn.Module:
     # behind it, a resumed run rounds exactly as an unbroken one.
     rehearse(ddp)
     return ddp
-
-
-class Metrics:
-    """Adds up the shares that micro-batches and ranks have in a step's means."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-
-    def add(self, shares: dict[str, Tensor]) -> None:
-        for name, share in shares.items():
-            self.sums[name] = self.sums.get(name, 0) + share.detach().float()
-
-    def total(self) -> dict[str, float]:
-        shares = gather(torch.stack(list(self.sums.values())).tolist())  # the step's one wait
-        return {name: sum(share[i] for share in shares) for i, name in enumerate(self.sums)}
-
-
-def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}

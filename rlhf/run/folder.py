@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,6 +90,19 @@ class Folder:
             raise UserError(
                 f"{self.path} holds an earlier result. Add --resume to continue it or "
                 "--overwrite_output_dir to replace it, or give another --output_dir."
+            )
+
+    def sign(self) -> str:
+        (self.path / ".run").write_text(token := uuid.uuid4().hex, encoding="utf-8")
+        return token
+
+    def check_signature(self, token: str) -> None:
+        """That this rank sees the very folder that rank 0 signed."""
+        mark = self.path / ".run"
+        if not mark.exists() or mark.read_text(encoding="utf-8") != token:
+            raise UserError(
+                f"the machines do not share {self.path}, as sharded or resumed runs must. "
+                "Give an --output_dir on a shared file system."
             )
 
     def has_model(self) -> bool:

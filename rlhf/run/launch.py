@@ -52,5 +52,15 @@ def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -
             fail(
                 "the disk is full. Saved checkpoints are still good: make room, then add --resume."
             )
+        if isinstance(error, OSError) and error.errno in (
+            errno.EACCES,
+            errno.EROFS,
+            errno.ENOTDIR,
+            errno.EEXIST,
+        ):
+            fail(
+                f"cannot use {error.filename}: {error.strerror}. "
+                "Give another path (or --cache_dir)."
+            )
         raise
     distributed.leave()

@@ -57,7 +57,7 @@ class Optimizer:
         self.local.grad_scale = (norm + 1e-6) / limit if 0 < limit < self.grad_norm else None
         return self.grad_norm
 
-    def step(self, loss: float) -> None:
+    def step_if_finite(self, loss: float) -> None:
         """Update and clear the gradients. Every rank sees the same numbers, so all skip alike."""
         if math.isfinite(loss) and math.isfinite(self.grad_norm):
             for group in self.adamw.param_groups:

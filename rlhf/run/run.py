@@ -19,18 +19,21 @@ from tqdm import tqdm
 
 from rlhf.batch import Batch, Example
 from rlhf.data import Data
-from rlhf.flags.groups import TrainingFlags, world_size
+from rlhf.flags.groups import GenerativeFlags, SamplingFlags, TrainingFlags, world_size
 from rlhf.messages import UserError, is_main_rank, notice, say
 from rlhf.model import Trunk
-from rlhf.pretrained.load import add_embedding_rows_in_place, choose_device
-from rlhf.pretrained.save import merge_saved_adapter, restore_weights, save_model
+from rlhf.pretrained.load import choose_device
+from rlhf.pretrained.save import restore_weights, save_merged, save_model
 from rlhf.pretrained.source import FORMAT, Source, read_json, write_json
+from rlhf.pretrained.speedups import add_embedding_rows_in_place
 from rlhf.run import distributed, settings
 from rlhf.run.distributed import gather, rank, together
 from rlhf.run.folder import STATE, Folder
 from rlhf.run.log import Log
 from rlhf.run.optimizer import Optimizer, lr_factor
-from rlhf.run.sampler import Sample
+from rlhf.run.sampler import Sample, check_reward
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Run:
@@ -40,11 +43,18 @@ class Run:
         self.step, self.total_steps = 0, data.total_steps
         self.signal = 0  # the one that asked this rank to stop
         self.stopping = 0  # the one on which all ranks have agreed to stop
+        self.handlers: dict[Any, Any] = {}  # those from before the loop
         self.logger: Log | None = None
+        if isinstance(args, GenerativeFlags):
+            check_reward(args)
         distributed.join(choose_device(args))
         args.output_dir = args.output_dir or gather(str(Folder.new(Path(sys.argv[0]).stem)))[0]
         self.folder = Folder(Path(args.output_dir))
         self.checkpoint = together(self.open_folder, main_only=True)
+        self.saved_step = 0
+        if world_size() > 1 and (args.shard_optimizer or self.checkpoint):
+            token = together(self.folder.sign, main_only=True)
+            together(lambda: self.folder.check_signature(token))
 
     def open_folder(self) -> Path | None:
         args, folder, source = self.args, self.folder, Source.of(self.args)
@@ -121,7 +131,7 @@ class Run:
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits."""
-        previous = {n: signal.signal(n, self.request_stop) for n in (signal.SIGINT, signal.SIGTERM)}
+        self.handlers = {n: signal.signal(n, self.request_stop) for n in STOP_SIGNALS}
         self.bar = tqdm(
             initial=self.step, total=self.total_steps, unit="step", disable=not is_main_rank()
         )
@@ -142,10 +152,15 @@ class Run:
                 yield self.step
                 if self.stopping and self.step < self.total_steps:
                     self.stop()
+        except BaseException:  # otherwise the handlers stay, to protect the final save
+            self.restore_handlers()
+            raise
         finally:
             self.bar.close()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+
+    def restore_handlers(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
 
     def request_stop(self, number: int, frame: Any) -> None:
         if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -153,7 +168,7 @@ class Run:
         self.signal = number
 
     def stop(self) -> None:
-        if not (self.folder.path / f"checkpoint-{self.step}").exists():
+        if self.saved_step < self.step:
             self.save_checkpoint()
         self.bar.close()
         say(
@@ -163,7 +178,7 @@ class Run:
         self.close()
         raise SystemExit(128 + self.stopping)
 
-    def micro_batches(self, examples: list[Example], score_prompt: bool = False) -> Iterator[Any]:
+    def micro_batches(self, examples: list[Example], include_prompt: bool = False) -> Iterator[Any]:
         """This rank's share of the examples, as batches. Only the last one's backward reduces."""
         parts = distributed.split(examples, self.args.micro_batch_tokens, self.model.packed)
         for part in parts:
@@ -172,7 +187,7 @@ class Run:
                 if part is parts[-1]
                 else getattr(self.wrapped, "no_sync", nullcontext)()
             ):
-                yield self.model.collate(part, score_prompt)
+                yield self.model.collate(part, include_prompt)
 
     @torch.no_grad()
     def per_token(
@@ -229,9 +244,10 @@ class Run:
 
     def save_checkpoint(self) -> None:
         def write() -> None:
+            if not (self.args.shard_optimizer or is_main_rank()):
+                return
             with self.folder.writing() as aside:
-                if self.args.shard_optimizer or is_main_rank():
-                    save_file(self.optimizer.state(), aside / f"optimizer-{rank()}.safetensors")
+                save_file(self.optimizer.state(), aside / f"optimizer-{rank()}.safetensors")
                 if self.logger:
                     self.logger.sync()
                     save_model(self.model, self.data.tokenizer, self.card(), self.args, aside)
@@ -248,11 +264,12 @@ class Run:
             lambda: self.folder.publish_checkpoint(state, self.args.save_total_limit),
             main_only=True,
         )
+        self.saved_step = self.step
 
     def card(self) -> dict[str, Any]:
         """For `sample.py` and PPO, which must use a model in the way that it was trained."""
-        stops = {"stop_sequences": getattr(self.args, "stop_sequences", [])}
-        return self.data.card | stops
+        names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
+        return self.data.card | {"sampling": {name: getattr(self.args, name) for name in names}}
 
     def save_model(self) -> None:
         """Write the final model, show what changed, and end the run."""
@@ -260,11 +277,16 @@ class Run:
         def write() -> None:
             with self.folder.writing() as aside:
                 save_model(self.model, self.data.tokenizer, self.card(), self.args, aside)
-                if self.args.merge_lora:
-                    merge_saved_adapter(self.model, self.data.tokenizer, self.args, aside)
             self.folder.publish_model()
+            if self.args.merge_lora:  # the adapter stays until the merged model is whole
+                with self.folder.writing() as aside:
+                    save_merged(self.model, self.data.tokenizer, self.card(), self.args, aside)
+                self.folder.publish_model()
 
-        together(write, main_only=True)
+        try:
+            together(write, main_only=True)
+        finally:
+            self.restore_handlers()
         if self.logger:
             self.logger.summary()
         if self.optimizer.skipped:

@@ -64,20 +64,28 @@ def find_label(config: Any, name: str | None) -> int:
     return labels[name.lower()]
 
 
+def check_reward(args: GenerativeFlags) -> None:
+    """Find what mistakes can be found before any weights load."""
+    if args.reward_fn:
+        load_function(args.reward_fn, "--reward_fn")
+    if args.reward_model_name_or_path:
+        source = Source.find(args, args.reward_model_name_or_path)
+        config = source.config()
+        if not source.adapter and "ForSequenceClassification" in str(config.architectures):
+            find_label(config, args.reward_label)
+
+
 def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Scorer:
     """Unless `resident`, the model leaves the device between calls."""
     source = Source.find(args, name)
     config, tokenizer = source.config(), source.tokenizer()
-    if not source.adapter and "ForSequenceClassification" in str(config.architectures):
-        find_label(config, args.reward_label)  # before its weights load
     own_form = source.card().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
     form = args.reward_input or own_form
     if form == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template. Choose another --reward_input.")
     limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
     reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2), form)
-    longest = min(limit, 2 * ((args.max_prompt_length or 0) + args.max_new_tokens))
-    model = load_reward_model(args, source, tokenizer, form, longest)
+    model = load_reward_model(args, source, tokenizer, form, limit)
     label, device = find_label(model.net.config, args.reward_label), model.device
     resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
     model.to(resting)
@@ -122,7 +130,11 @@ class Sampler:
             self.scorer = classifier_scorer(args, name, resident=data.kind == "prompts")
 
     def __call__(
-        self, prompts: list[Prompt], step: int = 0, steer: Steer | None = None, **tags: float
+        self,
+        prompts: list[Prompt],
+        step: int = 0,
+        steer: Steer | None = None,
+        tags: dict[str, float] | None = None,
     ) -> list[Sample]:
         """A sample is a pure function of the weights, the seed, `step` and its index."""
 
@@ -140,7 +152,7 @@ class Sampler:
             return list(zip(completions, rewards, strict=True))
 
         results = spread(work, len(prompts))
-        return [Sample(p, *result, tags) for p, result in zip(prompts, results, strict=True)]
+        return [Sample(p, *result, tags or {}) for p, result in zip(prompts, results, strict=True)]
 
     def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
         if self.scorer is None:

@@ -29,7 +29,10 @@ def test_every_source_gives_the_same_tokens(load, tmp_path):
     tiny.write(tmp_path / "parts/deep/b.json", ROWS[3:])
     tiny.write(tmp_path / "parts/.hidden/c.json", ROWS)
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "disk")
+    (tmp_path / "parquet").mkdir()
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "parquet/train.parquet")
     sources = [
+        ("--dataset_name", tmp_path / "parquet"),
         ("--train_file", tmp_path / "parts"),
         (
             "--train_file",
@@ -144,3 +147,18 @@ def test_equal_rewards_are_refused(load, tmp_path):
     path = tiny.write(tmp_path / "a.jsonl", [row | {"label": 0.1} for row in ROWS])
     with pytest.raises(UserError, match="same reward"):
         load("--train_file", path, "--rename_columns", "label=reward", kind="rewarded")
+
+
+def test_a_data_set_folder_keeps_text_as_text(load, tmp_path):
+    (tmp_path / "train.csv").write_text("prompt,completion\nNA,007\n", encoding="utf-8")
+    data = load("--dataset_name", tmp_path)
+    assert texts(data, data.examples(1)) == ["NA007"]
+
+
+def test_a_saved_data_set_gives_its_test_split_for_validation(load, tmp_path):
+    splits = {"train": ROWS[:6], "test": ROWS[6:]}
+    datasets.DatasetDict(
+        {k: datasets.Dataset.from_list(v) for k, v in splits.items()}
+    ).save_to_disk(tmp_path)
+    data = load("--train_file", tmp_path, "--validation_file", tmp_path)
+    assert texts(data, data.held_out()) == ["q6 a6"]

@@ -53,6 +53,8 @@ FILES = {
     "semicolon.csv": table(";", point=","),
     "hinted.csv": "sep=;\n" + table(";"),
     "tabs.csv": table("\t"),
+    "tabs.txt": table("\t"),
+    "own-list.json": json.dumps([row | {"examples": [{"text": "x"}]} for row in ROWS]),
     "tabs.TSV": table("\t"),
     "title.csv": "Prompt, and more, for training\n,,\n\n" + table() + ",,\n\n",
     "case.csv": table(header=(" Prompt", "COMPLETION ", "Reward")),

@@ -22,6 +22,8 @@ YES, SURE = ({"role": "assistant", "content": text} for text in ("Yes", "Yes, su
         {"instruction": "Q", "input": "", "output": "A"},
         {"messages": chat("Q", "A"), "prompt": "ignored"},
         {"messages": json.dumps(chat("Q", "A"))},
+        {"messages": repr(chat("Q", "A"))},
+        {"input": "Q", "output": "A"},
         {"conversations": SHAREGPT, "tools": "[]"},
         {" Messages": [{"Role": " User", "content": [{"type": "text", "text": "Q"}]}, SHAREGPT[1]]},
         {"prompt": chat("Q"), "completion": chat("Q", "A")[1:]},
@@ -37,6 +39,13 @@ def test_layouts_agree(row):
         {"chosen": HH + " Yes", "rejected": HH + " Yes, sure"},
         {"chosen": [*HISTORY, YES], "rejected": [*HISTORY, SURE]},
         {"prompt": "Hi", "chosen": [*HISTORY, YES], "rejected": [*HISTORY, SURE], "messages": []},
+        {"chosen": repr([*HISTORY, YES]), "rejected": repr([*HISTORY, SURE])},
+        {
+            "query": "Well?",
+            "history": '[["Hi", "Hello"]]',
+            "chosen": "Yes",
+            "rejected": "Yes, sure",
+        },
         {"prompt": HISTORY, "chosen": [YES], "rejected": [SURE]},
         {"conversations": HISTORY, "chosen": YES, "rejected": SURE},
         {"conversations": HISTORY, "chosen": "Yes", "rejected": "Yes, sure"},
@@ -67,6 +76,8 @@ def test_a_prompt_inside_both_strings_ends_between_words(prompt):
         ({"prompt": "Q", "completion": "A"}, "rewarded", "--reward_column"),
         ({"prompt": "Q", "completion": "A", "reward": "nan"}, "rewarded", "not finite"),
         ({"prompt": "Q", "completion": "A", "reward": ""}, "rewarded", "not a number"),
+        ({"context": "Q", "chosen": "a", "rejected": "b"}, "pairs", "context.*OLD=prompt"),
+        ({"prompt": "Q", "answer": ["Paris", "paris"]}, "answers", "missing or empty"),
         ({"prompt": "Q"}, "answers", "missing or empty"),
         ({"prompt": "Q\ud83d", "completion": "A"}, "answers", "surrogate"),
         (
@@ -113,3 +124,7 @@ def test_rewards_as_people_write_them(text, value):
 def test_an_ambiguous_reward_stops_the_run():
     with pytest.raises(UserError, match="decimals or thousands"):
         reward_of(record({"text": "a", "reward": "1,234"}), "reward")
+
+
+def test_a_blank_system_cell_does_not_change_the_form():
+    assert len({record({"prompt": "Q", "answer": "A", "system": s}).form for s in ("", "S")}) == 1

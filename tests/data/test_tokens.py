@@ -140,3 +140,9 @@ def test_a_reward_model_gets_one_bos(form):
     reader = RewardEncoder(encoder("zephyr", tiny.tokenizer(bos=True)), form)
     [item] = reader.pairs(record({"prompt": "a", "chosen": "b", "rejected": "c"}))
     assert [s.ids.count(1) for s in item.example.sequences] == [1, 1]
+
+
+def test_a_chat_reward_model_reads_a_transcript_as_turns():
+    reader, text = RewardEncoder(encoder("hh"), "chat"), "\n\nHuman: a\n\nAssistant:"
+    example, _ = reader.encode(chat(text), text, chat("", " b")[1:])
+    assert tiny.tokenizer().decode(example.sequences[0].ids) == text + " b</s>"

@@ -71,6 +71,7 @@ def test_duration_and_batch(monkeypatch):
     assert flags(f"{BASE} --batch_size 5").batch_size == 5
     ppo = flags(f"{BASE} --reward_fn f", "ppo")
     assert (ppo.batch_size, ppo.rollouts_per_update) == (24, 3)
+    assert flags(f"{BASE} --reward_fn f --batch_size 16", "ppo").rollouts_per_update == 2
 
 
 def test_flags_override_a_config(tmp_path):

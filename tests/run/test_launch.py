@@ -15,6 +15,8 @@ from tests import running, tiny
         ({"model": "nobody/nothing"}, ["nobody/nothing", "Check the name"]),
         ({"max_length": 5000}, ["--max_length 5000", "2048"]),
         ({"max_length": 3, "template_name": "zephyr"}, ["Raise --max_length"]),
+        ({"cache_dir": __file__}, ["cannot use", "--cache_dir"]),
+        ({"reward_model_name_or_path": "/no/judge"}, ["no model folder"]),
         ({"load_in_4bit": True}, ["--use_peft"]),
     ],
 )

@@ -38,7 +38,7 @@ def test_steps_match_plain_clipping_and_adamw(limit):
             model(x).square().sum().backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), limit or math.inf)
         assert optimizer.clip_grad_norm() == pytest.approx(norm.item(), rel=1e-4)
-        optimizer.step(0.0)
+        optimizer.step_if_finite(0.0)
         adamw.step()
         adamw.zero_grad()
     torch.testing.assert_close(ours.weight, plain.weight)
@@ -54,7 +54,7 @@ def test_small_steps_add_up_in_bf16_mode(saved, tmp_path):
     for _ in range(100):
         weight.sum().backward()
         optimizer.clip_grad_norm()
-        optimizer.step(0.0)
+        optimizer.step_if_finite(0.0)
     assert 1 - weight.mean().item() == pytest.approx(1e-4, rel=0.05)
 
 
@@ -65,7 +65,7 @@ def test_a_series_of_bad_steps_stops_the_run_and_none_reaches_the_weights():
         for x, loss in [(math.inf, 0.0), (1.0, math.nan)] * 5:
             model(torch.tensor([x])).backward()
             optimizer.clip_grad_norm()
-            optimizer.step(loss)
+            optimizer.step_if_finite(loss)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

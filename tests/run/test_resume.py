@@ -5,6 +5,7 @@ import random
 import shlex
 import shutil
 import signal
+import tempfile
 import time
 
 import pytest
@@ -122,6 +123,7 @@ def test_an_earlier_result_is_kept_unless_told(train):
             "--seed",
         ),  # no checkpoint, and it would not be the same model
         ({"model": folder, "overwrite_output_dir": True}, "would replace the model"),
+        ({"overwrite_output_dir": True, "eval_prompts_file": "none.txt"}, "no data file"),
         ({"overwrite_output_dir": True, "reward_fn": "none.py:f"}, "no such Python file"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -154,3 +156,40 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
     assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["checkpoint-2"]
     hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-2")
     running.assert_identical(train("sft", tmp_path / "out", resume=True, **flags), train("sft"))
+
+
+def test_a_failed_merge_keeps_the_adapter(train, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(run_module, "save_merged", full)
+    with pytest.raises(UserError, match="disk is full"):
+        train("sft", tmp_path / "out", use_peft=True, merge_lora=True)
+    running.assert_identical(tmp_path / "out", train("sft", use_peft=True))
+
+
+def test_a_signal_does_not_break_the_final_save(train, monkeypatch):
+    save = run_module.save_model
+    monkeypatch.setattr(
+        run_module, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
+    )
+    assert (train("sft") / "config.json").exists()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_changed_columns_matter_to_a_reward_function(train, tmp_path):
+    old, new = (
+        tiny.write(tmp_path / f"{n}.jsonl", [r | {"key": n} for r in tiny.pairs()]) for n in "ab"
+    )
+    with pytest.raises(UserError, match="training data"):
+        train("ppo", train("ppo", data=old, save_steps=3), data=new, resume=True)
+
+
+def in_a_folder_of_its_own():
+    os.chdir(tempfile.mkdtemp(dir=os.environ["HF_HOME"]))
+
+
+def test_shards_need_a_shared_folder(argv, tmp_path):
+    words = argv("sft", "out", shard_optimizer=True)
+    run = running.Ranks("sft", words, 2, tmp_path / "log", in_a_folder_of_its_own)
+    assert run.wait() == [1, 1] and "do not share" in run.output

@@ -18,7 +18,7 @@ FLOAT32 = ["--torch_dtype", "float32", "--device", "cpu", "--max_new_tokens", "6
         (
             "ilql",
             {"decode_beta": 4, "stop_sequences": "a"},
-            ["--decode_beta", "4", "--top_k", "20"],
+            ["--decode_beta", "4"],
         ),
     ],
 )

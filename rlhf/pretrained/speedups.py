@@ -1,0 +1,64 @@
+"""Faster and leaner forms of a few layers. Each computes what the layer that it replaces does."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.model import Trunk
+
+
+class RMSNorm(torch.autograd.Function):
+    """Keeps only its input for backward, and casts once for the layers that read its output."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (norm.square_() / x.shape[-1] + eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        unit = x * scale
+        product = grads[0] * unit
+        along = (product @ weight)[..., None] / x.shape[-1]
+        d_x = (grads[0] * weight).addcmul_(unit, along, value=-1).mul_(scale)
+        d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return d_x, d_weight, None, None
+
+
+def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return RMSNorm.apply(x, layer.weight, layer.variance_epsilon, dtype)
+
+
+def is_plain_rms_norm(layer: Any) -> bool:
+    """Families give other formulas the same name, so the layer is tried."""
+    name = type(layer).__name__
+    if not name.endswith("RMSNorm") or "Gated" in name or not hasattr(layer, "variance_epsilon"):
+        return False
+    if getattr(layer, "weight", None) is None or layer.weight.ndim != 1:
+        return False
+    x = torch.linspace(-1, 2, len(layer.weight))[None]
+    return torch.allclose(layer(x), rms_norm(layer, torch.float32, x), rtol=1e-5, atol=1e-7)
+
+
+@torch.no_grad()
+def replace_slow_layers(model: Trunk) -> None:
+    for name, layer in list(model.net.named_modules()):
+        if type(layer).__name__ == "NewGELUActivation":  # one pass in place of eight
+            model.net.set_submodule(name, nn.GELU(approximate="tanh"))
+        elif model.device.type == "cpu" and is_plain_rms_norm(layer):
+            layer.forward = functools.partial(rms_norm, layer, model.dtype)
+
+
+def add_embedding_rows_in_place(model: Trunk) -> None:
+    """A tied embedding adds its few rows to the head's gradient, and needs no dense one of its own.
+
+    Call this after DDP has wrapped the model, or DDP expects the sum to be sparse too.
+    """
+    embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
+    if model.device.type == "cpu" and getattr(head, "weight", None) is embedding.weight:
+        embedding.sparse = True
