@@ -74,11 +74,17 @@ def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0) -> Job:
     return Job("train_ppo", flags, peer, [(3 + 4 * 3) * forward + 2 * judge * tokens] * steps)
 
 
-def offline_job(name: str, rows: str, work: Path, steps: int, dtype: str = "bfloat16") -> Job:
-    """sft, orpo, dpo or ilql. The peer gets the very batches that our script will draw."""
+def offline_job(
+    name: str, rows: str, work: Path, steps: int, dtype: str = "bfloat16", longest: int = 10**6
+) -> Job:
+    """sft, orpo, dpo or ilql. The peer gets the very batches that our script will draw.
+
+    Rows of more than `longest` characters are left out.
+    """
+    kept = [row for row in common.read_rows(rows) if len(str(row)) <= longest][:2000]
     script = f"examples.train_{name}" if name == "dpo" else f"train_{name}"
     flags: dict[str, Any] = {"model_name_or_path": SMOL, "max_steps": steps, "torch_dtype": dtype}
-    flags |= {"train_file": write_rows(work / f"{name}_rows.jsonl", common.read_rows(rows)[:2000])}
+    flags |= {"train_file": write_rows(work / f"{name}_rows.jsonl", kept)}
     flags |= {"batch_size": 8 if name == "sft" else 4, "validation_split_percentage": 0}
     flags |= {"learning_rate": 2e-5, "lr_scheduler_type": "constant", "weight_decay": 0}
     flags |= {"adam_beta2": 0.999, "gradient_checkpointing": False, "num_eval_prompts": 0}

@@ -6,14 +6,14 @@ from benchmarks.jobs import offline_job
 
 def main() -> None:
     parser = common.options(__doc__, "alpaca", "hh")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
     figure, axes = common.figure(3)
     rows = []
     for name, axis in zip(("sft", "orpo", "dpo"), axes, strict=True):
-        # In fp32, so that rounding cannot hide a difference.
+        # In fp32, so that rounding cannot hide a difference; on short rows, as that is slow.
         job = offline_job(
-            name, args.alpaca if name == "sft" else args.hh, args.work, args.steps, "float32"
+            name, args.alpaca if name == "sft" else args.hh, args.work, args.steps, "float32", 400
         )
         folders = [args.work / f"parity-{name}-{side}" for side in ("ours", "peer")]
         common.train(job.script, folders[0], **job.flags)

@@ -5,6 +5,7 @@ import json
 import math
 import os.path
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -277,7 +278,8 @@ def reward_of(record: Record, column: str) -> float:
         raise Skip(f"no {column} column. Name yours with --reward_column, or give pairs")
     value = record.columns[column]
     if isinstance(value, str):
-        value = re.sub(r"[\s']", "", value).replace("\u2212", "-")
+        value = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", value)).replace("\u2212", "-")
+        value = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", value)  # an accountant's negatives
         if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value):
             raise UserError(
                 f"the comma in the reward {value} could mark decimals or thousands. "
