@@ -65,9 +65,9 @@ class Printer:
 def main(args: Args) -> None:
     encoder = prompt_encoder(args)
     tokenizer = encoder.chat.tokenizer
-    prompts = (
-        read_prompts(args.prompts_file, encoder, args.rename_columns) if args.prompts_file else []
-    )
+    prompts = []
+    if args.prompts_file:
+        prompts = read_prompts(args.prompts_file, encoder, args.rename_columns)
     policy = load_policy(args, tokenizer)
     steer = None
     if heads := load_ilql_heads(policy, args, required=bool(args.decode_beta)):

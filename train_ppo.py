@@ -47,9 +47,7 @@ class Args(RolloutFlags):
     kl_target: float = flag(6.0, "κ's controller: an answer's KL from the reference", above=0)
     kl_horizon: float = flag(10_000.0, "κ's controller: rollouts over which it adapts", above=0)
     early_stopping: bool = flag(False, "end a step's passes once one exceeds 1.5 × --target_kl")
-    target_kl: float = flag(
-        0.1, "early stop: a token's KL from the policy that sampled it", above=0
-    )
+    target_kl: float = flag(0.1, "early stop: a token's KL from the old policy", above=0)
     reward_baseline: float = flag(0.0, "subtracted from every score")
     missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
 

@@ -23,7 +23,7 @@ def main() -> None:
     flags |= {"train_file": common.write_rows(work / "train.jsonl", rows[HELD_OUT:])}
     flags |= {"eval_prompts_file": common.write_rows(work / "openings.jsonl", rows[:HELD_OUT])}
     flags |= {
-        "max_steps": 180,
+        "max_steps": 140,
         "batch_size": 32,
         "learning_rate": 1.5e-4,
         "lr_scheduler_type": "linear",

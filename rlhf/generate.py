@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.lora import is_linear
+from rlhf.memory import recycled_like
 from rlhf.model import Policy
 
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
@@ -74,14 +75,17 @@ def cast_once(policy: Policy) -> Iterator[None]:
     """Hold the linear layers in the compute type, which autocast would redo for every token."""
     unused = set(policy.heads.q.modules()) if hasattr(policy.heads, "q") else ()  # by steering
     layers = [layer for layer in policy.modules() if is_linear(layer) and layer not in unused]
-    weights = {p: p.data for layer in layers for p in layer.parameters() if p.is_floating_point()}
+    weights = {p: p.data for layer in layers for p in layer.parameters()}
+    weights = {
+        p: x for p, x in weights.items() if x.is_floating_point() and x.dtype != policy.dtype
+    }
     if policy.device.type == "cuda":  # only if the copies leave as much again for the KV cache
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        needed = sum(p.numel() * policy.dtype.itemsize for p in weights if p.dtype != policy.dtype)
+        needed = sum(p.numel() * policy.dtype.itemsize for p in weights)
         weights = weights if 2 * needed < torch.cuda.mem_get_info()[0] + cached else {}
     try:
         for parameter, data in weights.items():
-            parameter.data = data.to(policy.dtype)
+            parameter.data = recycled_like(data, policy.dtype).copy_(data)
         with policy.autocast():
             yield
     finally:

@@ -123,13 +123,22 @@ class Tiling(NamedTuple):
     """The size of a tile, and who works on it. The defaults stay in a CPU's cache."""
 
     rows: int = 1024
-    columns: int = 1024
+    columns: int = 2048
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
 
 
 def slices(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def rows_with_gradient(terms: Tensor) -> Tensor | slice:
+    """Tokens with no gradient, such as those that PPO clips, need no work in backward."""
+    if not terms.is_cpu:  # finding them would make a GPU wait
+        return slice(None)
+    idle = ~terms.any(0)
+    count = len(idle) - int(idle.sum())
+    return idle.argsort(stable=True)[: count + -count % 32]  # each new size compiles a new product
 
 
 class Fused(torch.autograd.Function):
@@ -164,9 +173,7 @@ class Fused(torch.autograd.Function):
         terms = torch.stack([logsumexp, d_picked, d_lse + d_mean * (1 - mean), d_mean])
         entropy, tiling, wide = grads[2] is not None, ctx.tiling, mean.dtype
 
-        # Tokens with no gradient, such as those that PPO clips, need no work. Finding them would
-        # make a GPU wait.
-        live = terms[1:].any(0).nonzero().squeeze(1) if hidden.is_cpu else slice(None)
+        live = rows_with_gradient(terms[1:])
         d_all_hidden = torch.zeros_like(hidden, dtype=wide)
         hidden, targets, terms = hidden[live], targets[live], terms[:, live].contiguous()
 

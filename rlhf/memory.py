@@ -1,11 +1,11 @@
 """Reusing memory on a CPU, where fresh pages can cost more than the arithmetic done in them."""
 
 import ctypes
+import os
 import platform
 import weakref
 from collections import defaultdict
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +21,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, -1)
         libc.mallopt(m_mxfast, 0)  # small free blocks would keep large ones from joining
+        # Each new shape of matrix product is compiled and kept, by default a thousand of them.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "128")
 
 
 def recycled_like(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -32,6 +35,6 @@ def recycled_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     if not x.is_cpu or size < LARGE:
         return torch.empty(x.shape, dtype=dtype, device=x.device)
     memory = spare[size].pop() if spare[size] else torch.empty(size, dtype=torch.uint8)
-    loan: np.ndarray = memory.view(dtype).view(x.shape).numpy()
+    loan = memory.numpy()
     weakref.finalize(loan, spare[size].append, memory)  # when nothing uses the tensor's storage
-    return torch.from_numpy(loan)
+    return torch.from_numpy(loan).view(dtype).view(x.shape)

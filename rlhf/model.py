@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.batch import Batch, Example, collate
 from rlhf.logprobs import Transform, fused_logprobs, plain_logprobs, stats_from_logits
-from rlhf.lora import LoRA
+from rlhf.lora import LoRA, is_linear
 
 
 class Trunk(nn.Module):
@@ -105,8 +105,18 @@ class Reference:
     weights: dict[str, Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
-        parameters = self.policy.net.named_parameters(prefix="net")
-        self.weights = {name: p.detach().clone() for name, p in parameters if p.requires_grad}
+        net = self.policy.net
+        # Autocast rounds these whenever it reads them, so their copies need no more precision.
+        rounded = {p for layer in net.modules() if is_linear(layer) for p in layer.parameters()}
+        rounded -= {
+            *net.get_input_embeddings().parameters(),
+            *net.get_output_embeddings().parameters(),
+        }
+        self.weights = {
+            name: p.detach().to(self.policy.dtype if p in rounded else p.dtype, copy=True)
+            for name, p in net.named_parameters(prefix="net")
+            if p.requires_grad
+        }
 
     @torch.no_grad()
     def __call__(self, batch: Batch, temperature: float = 1.0) -> Output:

@@ -96,9 +96,9 @@ class Data:
         if args.eval_prompts_file:
             prompts = read_prompts(args.eval_prompts_file, encoder, args.rename_columns)
             return prompts[: args.num_eval_prompts if "num_eval_prompts" in args.given else None]
-        store, indices = (
-            (self.eval_store, self.eval) if len(self.eval) else (self.train_store, self.train)
-        )
+        store, indices = self.eval_store, self.eval
+        if not len(indices):
+            store, indices = self.train_store, self.train
         items = [store[i] for i in indices[: args.num_eval_prompts]]
         if self.kind == "prompts":
             return [self.encoder.as_prompt(item) for item in items]
@@ -169,11 +169,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if args.preview:
         preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
     say(str(store.report))
-    if (
-        store.report.glued > store.report.used / 2
-        and not encoder.wrap_strings
-        and kind != "prompts"
-    ):
+    as_typed = not encoder.wrap_strings and kind != "prompts"
+    if as_typed and store.report.glued > store.report.used / 2:
         notice(
             "prompts and answers are joined as typed, with no space. "
             "--template_name makes them turns."

@@ -59,11 +59,8 @@ class Columns:
     def name(self, written: str) -> str:
         plain = written.strip().lstrip("\ufeff").lower()
         plain = self.renames.get(plain, plain)
-        return (
-            plain
-            if plain in KNOWN or plain in (self.reward, *self.renames.values())
-            else written.strip()
-        )
+        means_something = plain in {*KNOWN, self.reward, *self.renames.values()}
+        return plain if means_something else written.strip()
 
     def is_known(self, written: str) -> bool:
         return self.name(written) in KNOWN or self.name(written) == self.reward
@@ -75,11 +72,8 @@ class Columns:
         # A column renamed on purpose replaces one that had that name already.
         for written in sorted(row, key=lambda written: written.strip().lower() in self.renames):
             name = self.name(written)
-            if (
-                name in renamed
-                and self.is_known(name)
-                and written.strip().lower() not in self.renames
-            ):
+            on_purpose = written.strip().lower() in self.renames
+            if name in renamed and self.is_known(name) and not on_purpose:
                 raise UserError(f"two columns both read as {name}. Remove or rename one.")
             renamed[name] = row[written]
         if len(renamed) > 1 and all(written == value for written, value in row.items()):
@@ -100,6 +94,10 @@ def text_of(value: Any) -> str:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise Skip("the text holds half of a surrogate pair")
     return text
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def structured(value: Any) -> Any:
@@ -139,14 +137,11 @@ def turn_of(message: Any) -> Turn:
     if role not in ROLES:
         raise Skip(f"unknown role {role[:30]!r}")
     content, calls = fields.pop("content", fields.pop("value", None)), fields.pop("tool_calls", [])
-    if role == "function_call" or "function_call" in fields:
-        content, calls = (
-            (None, content) if role == "function_call" else (content, fields.pop("function_call"))
-        )
+    calls = fields.pop("function_call", calls)
+    if role == "function_call":
+        content, calls = None, content
     if calls := structured(calls or []):
-        fields["tool_calls"] = [
-            tool_call(c) for c in (calls if isinstance(calls, list) else [calls])
-        ]
+        fields["tool_calls"] = [tool_call(call) for call in as_list(calls)]
     return fields | {"role": ROLES[role], "content": text_of(content)}
 
 
@@ -155,7 +150,7 @@ def turns_of(value: Any, role: str) -> list[Turn]:
     if not holds_turns(value):
         return [{"role": role, "content": text_of(value)}] if value not in (None, []) else []
     value = structured(value)
-    return [turn_of(message) for message in (value if isinstance(value, list) else [value])]
+    return [turn_of(message) for message in as_list(value)]
 
 
 def transcript(text: Any) -> list[Turn]:
@@ -177,9 +172,7 @@ def asked(row: dict[str, Any]) -> tuple[list[Turn], str]:
     """The turns in the row's prompt or conversation columns, and their form."""
     if any(name in row for name in CONVERSATIONS):
         messages = structured(first_of(row, CONVERSATIONS)) or []
-        return [
-            turn_of(m) for m in (messages if isinstance(messages, list) else [messages])
-        ], "vicuna"
+        return [turn_of(message) for message in as_list(messages)], "vicuna"
     history = row.get("history")
     history = structured(history) if isinstance(history, str) and history[:1] == "[" else history
     history = history if isinstance(history, list) else None
@@ -241,11 +234,7 @@ def recognise(row: dict[str, Any]) -> Record:
         record = pair_record(row)
     elif any(name in row for name in CONVERSATIONS):
         record = Record(*asked(row))
-    elif (
-        "instruction" in row
-        or any(name in row for name in PROMPTS)
-        or ("input" in row and "text" not in row)
-    ):
+    elif row.keys() & {"instruction", *PROMPTS} or ("input" in row and "text" not in row):
         turns, form = asked(row)
         if not turns:
             raise Skip("the prompt is empty")
@@ -267,7 +256,7 @@ def recognise(row: dict[str, Any]) -> Record:
         if system.strip() and not any(turn["role"] == "system" for turn in record.turns):
             record.turns.insert(0, {"role": "system", "content": system})
         tools = structured(row.get("tools") or [])
-        record.tools = tools if isinstance(tools, list) else [tools]
+        record.tools = as_list(tools)
     own = ASKING | ({"text"} if record.form == "text" else set()) | {"prompts", "completions", ""}
     record.columns = {name: value for name, value in row.items() if name not in own}
     return record

@@ -41,10 +41,7 @@ def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
 def read_prompts(spec: str, encoder: Encoder, renames: list[str]) -> list[Prompt]:
     """One prompt for each row of a file or function, in order: a conversation's last."""
     columns = Columns.of(renames)
-    if spec.rpartition(":")[0].endswith(".py"):
-        rows = sources.from_function(spec, "the prompts")
-    else:
-        rows = sources.from_files(spec, columns.is_known)
+    rows = sources.from_files(spec, columns.is_known)
     items = []
     for place, row in rows.read():
         try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlhf.batch import Example, Sequence, common_prefix
 from rlhf.data.layouts import Record, Turn
-from rlhf.data.tokens import Encoder, Item, as_turns, check_pair, cut, newest_exchanges
+from rlhf.data.tokens import Encoder, Item, Prompt, as_turns, check_pair, cut, newest_exchanges
 
 
 @dataclass
@@ -19,24 +19,18 @@ class RewardEncoder:
         if self.form == "chat":
             turns = [*turns, answer | {"content": text.strip()}] if answer else turns
             rendered = chat.render(turns, [], cue=not answer)
-            return (
-                tokenizer.encode(rendered, verbose=False)
-                if tokenizer.cls_token
-                else chat.encode(rendered)
-            )
-        segments = {"pair": [prompt, text], "text": [prompt + text], "completion": [text]}[
-            self.form
-        ]
-        return tokenizer.encode(*segments, verbose=False) or [tokenizer.eos_token_id]
+            if tokenizer.cls_token:  # an encoder adds its own marks round the text
+                return tokenizer.encode(rendered, verbose=False)
+            return chat.encode(rendered)
+        segments = {"pair": [prompt, text], "text": [prompt + text], "completion": [text]}
+        return tokenizer.encode(*segments[self.form], verbose=False) or [tokenizer.eos_token_id]
 
     def encode(self, turns: list[Turn], prompt: str, answers: list[Turn]) -> tuple[Example, bool]:
         encoder, tokenizer = self.encoder, self.encoder.chat.tokenizer
 
         def build(kept: list[Turn]) -> list[Sequence]:
-            whole, alone = (
-                [self.ids(kept, prompt, a) for a in answers],
-                self.ids(kept, prompt, None),
-            )
+            whole = [self.ids(kept, prompt, answer) for answer in answers]
+            alone = self.ids(kept, prompt, None)
             shared = min(common_prefix(ids, alone) for ids in whole)
             return [Sequence.join(ids[:shared], ids[shared:]) for ids in whole]
 
@@ -52,6 +46,9 @@ class RewardEncoder:
             if tokenizer.cls_token:  # an encoder expects its closing separator
                 short.ids[-1] = long.ids[-1]
         return Example(sequences), len(kept) < len(turns) or sequences is not whole
+
+    def completion(self, prompt: Prompt, text: str) -> Example:
+        return self.encode(prompt.turns, prompt.text, [{"role": "assistant", "content": text}])[0]
 
     def pairs(self, record: Record) -> list[Item]:
         check_pair(record)

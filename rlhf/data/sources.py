@@ -25,7 +25,12 @@ class Rows:
 
 
 def from_files(pattern: str, is_known: IsKnown, held_out: bool = False) -> Rows:
-    """A file, a glob, or a folder searched recursively; or a split of a `save_to_disk` folder."""
+    """A file, a glob, or a folder searched recursively; or a split of a `save_to_disk` folder.
+
+    FILE.py:NAME is a function that returns the rows.
+    """
+    if pattern.rpartition(":")[0].endswith(".py"):
+        return from_function(pattern)
     root = Path(pattern).expanduser()
     if is_saved_dataset(root):
         train, held = from_dataset(str(root), None, None, is_known)
@@ -146,7 +151,7 @@ def load_function(spec: str, flag: str) -> Callable[..., Any]:
     return function
 
 
-def from_function(spec: str, flag: str) -> Rows:
-    rows = list(load_function(spec, flag)())
+def from_function(spec: str) -> Rows:
+    rows = list(load_function(spec, "the data")())
     places = [f"{spec}, row {number}" for number in range(1, len(rows) + 1)]
     return Rows(spec, lambda: zip(places, rows, strict=True), lambda: str(rows))

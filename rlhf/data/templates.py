@@ -80,11 +80,8 @@ def template_source(tokenizer: Any, name: str) -> str:
     if name == "chatml":
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     # apply_chat_template adds no special tokens, so the template brings the tokenizer's own BOS.
-    adds_bos = (
-        tokenizer.encode("a")[:1]
-        == [tokenizer.bos_token_id]
-        != tokenizer.encode("a", add_special_tokens=False)[:1]
-    )
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id != bare[0]
     lines = (line.removeprefix(" " * 8) for line in NAMED[name].splitlines())
     return ("{{ bos_token }}" if adds_bos and not tokenizer.cls_token else "") + "\n".join(lines)
 
@@ -94,10 +91,8 @@ class Template:
         self.tokenizer, self.source = tokenizer, source
         try:
             before, whole = self.apply([USER]), self.apply([USER, ANSWER])
-            prompt, longer = (
-                self.apply([USER], cue=True),
-                self.apply([USER, ANSWER, USER], cue=True),
-            )
+            prompt = self.apply([USER], cue=True)
+            longer = self.apply([USER, ANSWER, USER], cue=True)
         except Skip as error:
             raise UserError(
                 f"{error}, even of one question. Choose another --template_name."
@@ -159,10 +154,8 @@ class Template:
     def split(self, history: list[Turn], answer: Turn, tools: list[Any]) -> tuple[str, str]:
         """The prompt exactly as at inference, and the answer up to the token that ends it."""
         answer = answer | {"content": answer["content"].removesuffix(self.end)}
-        prompt, whole = (
-            self.render(history, tools, True),
-            self.render([*history, answer], tools, False),
-        )
+        prompt = self.render(history, tools, cue=True)
+        whole = self.render([*history, answer], tools, cue=False)
         if not whole.startswith(prompt):
             raise Skip(
                 "the template writes an answer after other text than it prompts with. "
@@ -184,10 +177,8 @@ def tools_as_text(turns: list[Turn], tools: list[Any]) -> list[Turn]:
             calls = [
                 json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]
             ]
-            turn = {
-                "role": "assistant",
-                "content": "\n".join(filter(None, [turn["content"], *calls])),
-            }
+            content = "\n".join(filter(None, [turn["content"], *calls]))
+            turn = {"role": "assistant", "content": content}
         plain.append(turn)
     if tools:
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []

@@ -129,7 +129,8 @@ class DataFlags(Flags):
     dataset_name: str | None = flag(None, "a hub data set, or a data set folder",
                                     aliases=["dataset", "data_name"], harmless=True)
     dataset_config_name: str | None = flag(None, "its configuration", harmless=True)
-    train_file: str | None = flag(None, "a file, folder or glob", aliases=["train_file_dir"],
+    train_file: str | None = flag(None, "a file, folder or glob; or FILE.py:NAME of a function "
+                                  "that returns rows", aliases=["train_file_dir"],
                                   path=True, harmless=True)
     validation_file: str | None = flag(None, "held-out rows", aliases=["validation_file_dir"],
                                        path=True, harmless=True)
@@ -227,8 +228,7 @@ class SamplingFlags(Flags):
 class RewardFlags(Flags):
     """samples and their reward (PPO trains on the reward; the others report it)"""
 
-    eval_prompts_file: str | None = flag(None, "prompts to sample from, if not the held-out ones: "
-                                         "a file, or FILE.py:NAME of a function that returns rows",
+    eval_prompts_file: str | None = flag(None, "prompts to sample from, if not the held-out ones",
                                          path=True, harmless=True)
     num_eval_prompts: int = flag(4, "prompts sampled in an evaluation; all those of a file, unless "
                                  "this is given", at_least=0, harmless=True)

@@ -16,6 +16,8 @@ from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading
 from rlhf.pretrained.speedups import replace_slow_layers
 
+NEVER_QUANTIZED = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]
+
 
 def choose_device(args: ModelFlags) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
@@ -55,14 +57,7 @@ def read_net(
             load_in_4bit=args.load_in_4bit,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=choose_dtype(args, device),
-            llm_int8_skip_modules=[
-                "lm_head",
-                "embed_out",
-                "score",
-                "classifier",
-                "pre_classifier",
-                "pooler",
-            ],
+            llm_int8_skip_modules=NEVER_QUANTIZED,
         )
     auto = hf.AutoModelForSequenceClassification if classifier else hf.AutoModelForCausalLM
     torch.manual_seed(args.seed)  # new weights start alike on every rank, and after a resume

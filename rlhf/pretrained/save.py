@@ -29,7 +29,7 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
 
 
 def save_model(
-    model: Trunk, tokenizer: Any, card: dict[str, Any], args: ModelFlags, folder: Path
+    model: Trunk, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):

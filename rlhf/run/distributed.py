@@ -113,11 +113,8 @@ def wrap(model: Trunk) -> nn.Module:
         ).sum().backward()
 
     def add(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        return (
-            dist.all_reduce(bucket.buffer(), async_op=True)
-            .get_future()
-            .then(lambda f: f.value()[0])
-        )
+        work = dist.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
 
     rehearse(model)
     unused = any(p.requires_grad and p.grad is None for p in model.parameters())

@@ -150,11 +150,8 @@ class Folder:
                 raise
             shutil.rmtree(self.aside, ignore_errors=True)
             full = os.strerror(errno.ENOSPC) in str(error)
-            last = (
-                f"{found[-1]} is still good"
-                if (found := self.checkpoints())
-                else "There is no earlier checkpoint"
-            )
+            found = self.checkpoints()
+            last = f"{found[-1]} is still good" if found else "There is no earlier checkpoint"
             raise UserError(
                 f"cannot save to {self.path}: {'the disk is full' if full else first_line(error)}. "
                 f"{last}. Make room, then run again with --resume."

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import re
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from rlhf.memory import keep_freed_memory
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.run import distributed
 
+BAD_PATH = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 OUT_OF_MEMORY = (
     "out of memory. These help and leave the result as it is: a lower --micro_batch_tokens or "
     "--sampling_batch_size, --gradient_checkpointing, --shard_optimizer. These change it: "
@@ -41,23 +43,13 @@ def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (MemoryError, RuntimeError, OSError) as error:
-        text = str(error)
-        if (
-            isinstance(error, MemoryError)
-            or "out of memory" in text
-            or "can't allocate memory" in text
-        ):
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", str(error)):
             fail(f"{OUT_OF_MEMORY} ({first_line(error)[:200]})")
         if getattr(error, "errno", None) == errno.ENOSPC:
             fail(
                 "the disk is full. Saved checkpoints are still good: make room, then add --resume."
             )
-        if isinstance(error, OSError) and error.errno in (
-            errno.EACCES,
-            errno.EROFS,
-            errno.ENOTDIR,
-            errno.EEXIST,
-        ):
+        if isinstance(error, OSError) and error.errno in BAD_PATH:
             fail(
                 f"cannot use {error.filename}: {error.strerror}. "
                 "Give another path (or --cache_dir)."

@@ -51,7 +51,10 @@ class Optimizer:
     def clip_grad_norm(self) -> float:
         """Returns the norm before clipping. AdamW does the division, which saves a pass."""
         grads = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(grads)
+        if grads[0].is_cpu:  # there a dot product is twice as fast as a norm
+            norm = torch.stack([g.flatten() @ g.flatten() for g in grads]).sum().sqrt()
+        else:
+            norm = nn.utils.get_total_norm(grads)
         limit = self.args.max_grad_norm
         self.grad_norm = norm.item()
         self.local.grad_scale = (norm + 1e-6) / limit if 0 < limit < self.grad_norm else None

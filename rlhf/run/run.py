@@ -1,30 +1,26 @@
 """`Run`: the services that a training loop calls on. The loop itself is the script's."""
 
 import shlex
-import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from rlhf.batch import Batch, Example
 from rlhf.data import Data
-from rlhf.flags.groups import GenerativeFlags, SamplingFlags, TrainingFlags, world_size
+from rlhf.flags.groups import GenerativeFlags, TrainingFlags, world_size
 from rlhf.messages import UserError, is_main_rank, notice, say
 from rlhf.model import Trunk
 from rlhf.pretrained.load import choose_device
-from rlhf.pretrained.save import restore_weights, save_merged, save_model
-from rlhf.pretrained.source import FORMAT, Source, read_json, write_json
+from rlhf.pretrained.source import Source, read_json, write_json
 from rlhf.pretrained.speedups import add_embedding_rows_in_place
 from rlhf.run import distributed, settings
 from rlhf.run.distributed import gather, rank, together
@@ -32,8 +28,8 @@ from rlhf.run.folder import STATE, Folder
 from rlhf.run.log import Log
 from rlhf.run.optimizer import Optimizer, lr_factor
 from rlhf.run.sampler import Sample, check_reward
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from rlhf.run.saving import Saver
+from rlhf.run.stopping import StopRequest
 
 
 class Run:
@@ -41,9 +37,7 @@ class Run:
         """Join the other ranks and claim the output folder. The progress bar shows `show`."""
         self.args, self.data, self.show = args, data, show
         self.step, self.total_steps = 0, data.total_steps
-        self.signal = 0  # the one that asked this rank to stop
-        self.stopping = 0  # the one on which all ranks have agreed to stop
-        self.handlers: dict[Any, Any] = {}  # those from before the loop
+        self.stop_request = StopRequest()
         self.logger: Log | None = None
         if isinstance(args, GenerativeFlags):
             check_reward(args)
@@ -57,8 +51,10 @@ class Run:
             together(lambda: self.folder.check_signature(token))
 
     def open_folder(self) -> Path | None:
+        """Returns the checkpoint to resume from, if any."""
         args, folder, source = self.args, self.folder, Source.of(self.args)
-        for start in filter(None, (source.base, source.adapter)):
+        judge = getattr(args, "reward_model_name_or_path", None)
+        for start in filter(None, (source.base, source.adapter, judge)):
             path = Path(start).resolve()
             inside = path.parent if path.name.startswith("checkpoint-") else path
             if inside == folder.path.resolve():
@@ -84,39 +80,25 @@ class Run:
 
         Checkpoints also save and restore the attributes of each object in `keep`.
         """
-        self.model, self.keep = model, keep
+        self.model = model
         self.optimizer = optimizer = Optimizer(model, self.args)
         trainable = sum(p.numel() for p in optimizer.parameters.values())
-        total = sum(
-            p.numel() * (2 if type(p).__name__ == "Params4bit" else 1) for p in model.parameters()
-        )
+        packed = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]  # two a byte
+        total = sum(p.numel() for p in [*model.parameters(), *packed])
         say(
             f"trainable parameters: {trainable:,} of {total:,} ({trainable / total:.2%}); "
             f"{self.total_steps} steps of {self.args.batch_size} on {world_size()} × "
             f"{model.device.type}, in {str(model.dtype).removeprefix('torch.')}"
         )
+        self.saver = Saver(self.args, self.data, self.folder, model, optimizer, keep)
         if self.checkpoint:
-            self.restore(self.checkpoint)
+            self.step = self.saver.restore(self.checkpoint)
+            say(f"resuming from {self.checkpoint}")
         self.wrapped = distributed.wrap(model)
         optimizer.zero_grad()
         add_embedding_rows_in_place(model)
         together(self.open_logs, main_only=True)
         return self.wrapped, optimizer
-
-    def restore(self, checkpoint: Path) -> None:
-        state = read_json(checkpoint / STATE)
-        restore_weights(self.model, self.args, checkpoint)
-        for path in checkpoint.glob("optimizer-*.safetensors"):
-            with safe_open(path, "pt") as file:
-                self.optimizer.load_state(file)
-        self.step = state["step"]
-        self.optimizer.skipped, self.optimizer.bad_in_a_row = (
-            state["skipped"],
-            state["bad_in_a_row"],
-        )
-        for name, kept in self.keep.items():
-            vars(kept).update(state["kept"][name])
-        say(f"resuming from {checkpoint}")
 
     def open_logs(self) -> None:
         self.folder.clear_aside()
@@ -131,62 +113,40 @@ class Run:
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits."""
-        self.handlers = {n: signal.signal(n, self.request_stop) for n in STOP_SIGNALS}
-        self.bar = tqdm(
-            initial=self.step, total=self.total_steps, unit="step", disable=not is_main_rank()
-        )
+        args, total = self.args, self.total_steps
+        self.stop_request.listen()
+        self.bar = tqdm(initial=self.step, total=total, unit="step", disable=not is_main_rank())
         try:
-            for self.step in range(self.step + 1, self.total_steps + 1):  # noqa: B020
-                self.optimizer.lr = self.args.learning_rate * lr_factor(
-                    self.args, self.step, self.total_steps
-                )
-                # Only LoRA's dropout draws from torch's generator.
-                torch.manual_seed(
-                    int(
-                        np.random.RandomState([self.args.seed, self.step, rank()]).randint(
-                            2**31 - 1
-                        )
-                    )
-                )
+            while self.step < total:
+                self.step += 1
+                self.optimizer.lr = args.learning_rate * lr_factor(args, self.step, total)
+                rng = np.random.RandomState([args.seed, self.step, rank()])
+                torch.manual_seed(rng.randint(2**31 - 1))  # only LoRA's dropout draws from it
                 self.started = time.perf_counter()
                 yield self.step
-                if self.stopping and self.step < self.total_steps:
-                    self.stop()
-        except BaseException:  # otherwise the handlers stay, to protect the final save
-            self.restore_handlers()
+                if self.step < total and (number := self.stop_request.on_any_rank()):
+                    self.stop(number)
+        except BaseException:  # otherwise it goes on listening, to protect the final save
+            self.stop_request.stop_listening()
             raise
         finally:
             self.bar.close()
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def request_stop(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        self.signal = number
-
-    def stop(self) -> None:
+    def stop(self, signal_number: int) -> NoReturn:
         if self.saved_step < self.step:
             self.save_checkpoint()
         self.bar.close()
-        say(
-            f"stopped after step {self.step}. To go "
-            f"on:\n{shlex.join(settings.resume_command(self.args))}"
-        )
+        command = shlex.join(settings.resume_command(self.args))
+        say(f"stopped after step {self.step}. To go on:\n{command}")
         self.close()
-        raise SystemExit(128 + self.stopping)
+        raise SystemExit(128 + signal_number)
 
     def micro_batches(self, examples: list[Example], include_prompt: bool = False) -> Iterator[Any]:
         """This rank's share of the examples, as batches. Only the last one's backward reduces."""
         parts = distributed.split(examples, self.args.micro_batch_tokens, self.model.packed)
+        no_sync = getattr(self.wrapped, "no_sync", nullcontext)
         for part in parts:
-            with (
-                nullcontext()
-                if part is parts[-1]
-                else getattr(self.wrapped, "no_sync", nullcontext)()
-            ):
+            with nullcontext() if part is parts[-1] else no_sync():
                 yield self.model.collate(part, include_prompt)
 
     @torch.no_grad()
@@ -206,7 +166,6 @@ class Run:
 
     def log(self, metrics: dict[str, float]) -> None:
         """Record the step that has just been taken."""
-        self.stopping = max(gather(self.signal))
         if self.model.device.type != "cpu":
             torch.accelerator.synchronize()  # or the optimizer's time would go to the next step
         if self.logger:
@@ -243,50 +202,17 @@ class Run:
         return bool(every) and (self.step % every == 0 or self.step == self.total_steps)
 
     def save_checkpoint(self) -> None:
-        def write() -> None:
-            if not (self.args.shard_optimizer or is_main_rank()):
-                return
-            with self.folder.writing() as aside:
-                save_file(self.optimizer.state(), aside / f"optimizer-{rank()}.safetensors")
-                if self.logger:
-                    self.logger.sync()
-                    save_model(self.model, self.data.tokenizer, self.card(), self.args, aside)
-
-        state = settings.identity(self.args, self.data) | {
-            "format": FORMAT,
-            "step": self.step,
-            "skipped": self.optimizer.skipped,
-            "bad_in_a_row": self.optimizer.bad_in_a_row,
-            "kept": {name: vars(kept) for name, kept in self.keep.items()},
-        }
-        together(write)
-        together(
-            lambda: self.folder.publish_checkpoint(state, self.args.save_total_limit),
-            main_only=True,
-        )
+        if self.logger:
+            self.logger.sync()  # the logs on disk must reach at least as far as the checkpoint
+        self.saver.checkpoint(self.step)
         self.saved_step = self.step
-
-    def card(self) -> dict[str, Any]:
-        """For `sample.py` and PPO, which must use a model in the way that it was trained."""
-        names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
-        return self.data.card | {"sampling": {name: getattr(self.args, name) for name in names}}
 
     def save_model(self) -> None:
         """Write the final model, show what changed, and end the run."""
-
-        def write() -> None:
-            with self.folder.writing() as aside:
-                save_model(self.model, self.data.tokenizer, self.card(), self.args, aside)
-            self.folder.publish_model()
-            if self.args.merge_lora:  # the adapter stays until the merged model is whole
-                with self.folder.writing() as aside:
-                    save_merged(self.model, self.data.tokenizer, self.card(), self.args, aside)
-                self.folder.publish_model()
-
         try:
-            together(write, main_only=True)
+            together(self.saver.final_model, main_only=True)
         finally:
-            self.restore_handlers()
+            self.stop_request.stop_listening()
         if self.logger:
             self.logger.summary()
         if self.optimizer.skipped:

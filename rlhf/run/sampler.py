@@ -93,12 +93,7 @@ def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Score
     @torch.no_grad()
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
         try:
-            examples = [
-                reader.encode(prompt.turns, prompt.text, [{"role": "assistant", "content": text}])[
-                    0
-                ]
-                for prompt, text in zip(prompts, completions, strict=True)
-            ]
+            examples = [reader.completion(*pair) for pair in zip(prompts, completions, strict=True)]
         except Skip as reason:
             raise UserError(
                 f"{name} cannot score a sample: {reason}. Try --reward_input text."
@@ -141,10 +136,8 @@ class Sampler:
         def work(own: list[int]) -> list[tuple[Completion, float | None]]:
             completions, size = [], self.args.sampling_batch_size
             for chunk in (own[start : start + size] for start in range(0, len(own), size)):
-                ids, seeds = (
-                    [prompts[i].ids for i in chunk],
-                    [[self.args.seed, step, i] for i in chunk],
-                )
+                ids = [prompts[i].ids for i in chunk]
+                seeds = [[self.args.seed, step, i] for i in chunk]
                 completions += generate(
                     self.policy, self.tokenizer, ids, seeds, self.sampling, steer
                 )

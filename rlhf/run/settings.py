@@ -78,17 +78,9 @@ def resume_command(args: TrainingFlags) -> list[str]:
         launcher = ["torchrun", "--nproc_per_node", per_node]
         if (nodes := world_size() // int(per_node)) > 1:
             launcher += ["--nnodes", str(nodes), "--node_rank", "THIS_NODE"]
-            launcher += [
-                "--master_addr",
-                os.environ["MASTER_ADDR"],
-                "--master_port",
-                os.environ["MASTER_PORT"],
-            ]
+            for name in ("MASTER_ADDR", "MASTER_PORT"):
+                launcher += [f"--{name.lower()}", os.environ[name]]
     flags = sys.argv[1:] or ["--config", "demo"]
     flags += [] if "output_dir" in args.given else ["--output_dir", args.output_dir]
-    return [
-        *launcher,
-        *(word for word in program if word != "-u"),
-        *flags,
-        *([] if args.resume else ["--resume"]),
-    ]
+    flags += [] if args.resume else ["--resume"]
+    return [*launcher, *(word for word in program if word != "-u"), *flags]

@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 from rlhf.messages import UserError
-from rlhf.run import run as run_module
+from rlhf.run import saving
 from rlhf.run.folder import Folder
 from tests import running, stress, tiny
 from tests.run.test_distributed import assert_same_run
@@ -141,7 +141,7 @@ def test_two_runs_cannot_share_a_folder(argv, tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):
-    def save_file(tensors, path, save=run_module.save_file):
+    def save_file(tensors, path, save=saving.save_file):
         save(tensors, path)
         if (tmp_path / "out/checkpoint-2").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -151,7 +151,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
         monkeypatch.context() as patch,
         pytest.raises(UserError, match="disk is full.*checkpoint-2 is still good"),
     ):
-        patch.setattr(run_module, "save_file", save_file)
+        patch.setattr(saving, "save_file", save_file)
         train("sft", tmp_path / "out", **flags)
     assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["checkpoint-2"]
     hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-2")
@@ -162,16 +162,16 @@ def test_a_failed_merge_keeps_the_adapter(train, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(run_module, "save_merged", full)
+    monkeypatch.setattr(saving, "save_merged", full)
     with pytest.raises(UserError, match="disk is full"):
         train("sft", tmp_path / "out", use_peft=True, merge_lora=True)
     running.assert_identical(tmp_path / "out", train("sft", use_peft=True))
 
 
 def test_a_signal_does_not_break_the_final_save(train, monkeypatch):
-    save = run_module.save_model
+    save = saving.save_model
     monkeypatch.setattr(
-        run_module, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
+        saving, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
     )
     assert (train("sft") / "config.json").exists()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

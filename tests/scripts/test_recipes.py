@@ -57,13 +57,15 @@ def test_a_recipe_needs_only_model_data_and_duration_changed(saved, tmp_path, pa
     )
 
 
-def test_the_sft_recipe_prepares_its_prompts(train, tmp_path):
+def test_recipes_prepare_their_prompts(train, tmp_path):
     tiny.write(
         tmp_path / "imdb/test.jsonl",
         [{"text": f"{i} " + "x" * 2000, "label": i % 2} for i in range(600)],
     )
     rows = imdb_prompts.negative_reviews(str(tmp_path / "imdb"))
     assert len(rows) == 256 and rows[1]["input"] == "2 " + "x" * 1022
+    tiny.write(tmp_path / "imdb/train.jsonl", [{"text": "a b c d e f", "label": 0}])
+    assert imdb_prompts.openings(str(tmp_path / "imdb")) == [{"prompt": "a b c d"}]
     (tmp_path / "p.py").write_text(f"def rows():\n    return {rows[:2]}", encoding="utf-8")
     folder = train(
         "sft",
