@@ -106,7 +106,7 @@ def execute(command: list[Any], environment: dict[str, str] | None = None) -> tu
 
 
 def train(
-    script: str, output: Path, environment: dict[str, str] | None = None, **flags: Any
+    script: str, output: Path, environment: dict[str, str] | None = None, /, **flags: Any
 ) -> float:
     """Run one of our scripts, such as train_sft. Returns its peak memory in GB."""
     flags |= {"output_dir": output, "overwrite_output_dir": True, "save_steps": 0}

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import common, random_models
 
-SMALL = {"n_embd": 32, "n_layer": 2, "n_head": 4}
+SMALL: dict[str, Any] = {"n_embd": 32, "n_layer": 2, "n_head": 4}
 
 
 def check_formula(work: Path) -> None:

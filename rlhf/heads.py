@@ -1,7 +1,7 @@
 """The heads that PPO and ILQL put on the language model's last hidden state."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,8 @@ class ILQLHeads(nn.Module):
     def __init__(self, hidden_size: int, vocab_size: int, two_qs: bool, fused: bool = True) -> None:
         super().__init__()
         self.v = MLP(hidden_size, 1)
-        self.q = nn.ModuleList(MLP(hidden_size, vocab_size) for _ in range(2 if two_qs else 1))
+        n_heads = 2 if two_qs else 1
+        self.q: Any = nn.ModuleList(MLP(hidden_size, vocab_size) for _ in range(n_heads))
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self.logprobs = fused_logprobs if fused else plain_logprobs
 

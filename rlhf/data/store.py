@@ -22,7 +22,7 @@ from rlhf.data.sources import Rows
 from rlhf.data.tokens import Item
 from rlhf.messages import UserError
 
-CHUNK_ROWS = 256
+CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
 MAX_REASONS = 20
 SEQUENCE = [
     ("ids", pa.list_(pa.int32())),

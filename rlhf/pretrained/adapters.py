@@ -23,7 +23,10 @@ UNDERSTOOD = {
     *("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size"),
     *("exclude_modules", "layers_to_transform", "layers_pattern"),  # the weights' names show these
 }
-PLAIN = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "orthogonal"]}
+PLAIN: dict[str, list[Any]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "orthogonal"],
+}
 
 
 def blocks_of(net: Any) -> nn.ModuleList:

@@ -30,7 +30,10 @@ class Optimizer:
             raise UserError("no weight is left to train. Raise --num_layers_unfrozen.")
         matrices = [p for p in self.parameters.values() if p.ndim > 1]
         vectors = [p for p in self.parameters.values() if p.ndim <= 1]
-        groups = [{"params": matrices, "weight_decay": args.weight_decay}, {"params": vectors}]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "weight_decay": args.weight_decay},
+            {"params": vectors},
+        ]
         groups = [group for group in groups if group["params"]]
         options: dict[str, Any] = {
             "betas": (args.adam_beta1, args.adam_beta2),

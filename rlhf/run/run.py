@@ -154,7 +154,8 @@ class Run:
         self, examples: list[Example], compute: Callable[[Batch], list[Tensor]]
     ) -> Tensor:
         """From K tensors [N] for each batch to [K, N] for all the examples, on every rank."""
-        index, own = {example: i for i, example in enumerate(examples)}, {}
+        index = {example: i for i, example in enumerate(examples)}
+        own: dict[int, np.ndarray] = {}
         for batch in self.micro_batches(examples):
             lengths = [example.n_answer_tokens for example in batch.examples]
             pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1) if lengths else ()
