@@ -52,7 +52,7 @@ class ILQLHeads(nn.Module):
         self.v = MLP(hidden_size, 1)
         n_heads = 2 if two_qs else 1
         self.q: Any = nn.ModuleList(MLP(hidden_size, vocab_size) for _ in range(n_heads))
-        self.target_q = copy.deepcopy(self.q).requires_grad_(False)
+        self.target_q: Any = copy.deepcopy(self.q).requires_grad_(False)
         self.logprobs = fused_logprobs if fused else plain_logprobs
 
     def forward(self, hidden: Tensor, actions: Tensor) -> ILQLValues:
