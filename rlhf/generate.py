@@ -74,23 +74,29 @@ def draw(probs: Tensor, rngs: list[np.random.RandomState]) -> Tensor:
 def cast_once(policy: Policy) -> Iterator[None]:
     """Hold the linear layers in the compute type, which autocast would redo for every token."""
     unused = set(policy.heads.q.modules()) if hasattr(policy.heads, "q") else ()  # by steering
-    layers = [layer for layer in policy.modules() if is_linear(layer) and layer not in unused]
-    weights = {p: p.data for layer in layers for p in layer.parameters()}
+    layers: list[Any] = [
+        layer for layer in policy.modules() if is_linear(layer) and layer not in unused
+    ]
     weights = {
-        p: x for p, x in weights.items() if x.is_floating_point() and x.dtype != policy.dtype
+        (layer, name): p
+        for layer in layers
+        for name, p in layer.named_parameters()
+        if layer.weight.is_floating_point() and p.dtype != policy.dtype
     }
     if policy.device.type == "cuda":  # only if the copies leave as much again for the KV cache
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        needed = sum(p.numel() * policy.dtype.itemsize for p in weights)
+        needed = sum(p.numel() * policy.dtype.itemsize for p in weights.values())
         weights = weights if 2 * needed < torch.cuda.mem_get_info()[0] + cached else {}
     try:
-        for parameter, data in weights.items():
-            parameter.data = recycled_like(data, policy.dtype).copy_(data)
+        # Stand-ins: changing the type of a parameter's own data would cut it off from DDP.
+        for (layer, name), p in weights.items():
+            cast = recycled_like(p, policy.dtype).copy_(p)
+            setattr(layer, name, torch.nn.Parameter(cast, requires_grad=False))
         with policy.autocast():
             yield
     finally:
-        for parameter, data in weights.items():
-            parameter.data = data
+        for (layer, name), p in weights.items():
+            setattr(layer, name, p)
 
 
 @torch.no_grad()

@@ -64,6 +64,15 @@ def test_padded_models_encoders_and_unused_weights(train, saved, script, family)
     assert_same_run(train(script, ranks=2, **flags), train(script, **flags))
 
 
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("script", running.SCRIPTS)
+def test_ranks_stay_in_step_in_bf16_with_sampling_between_steps(train, saved, script, lora):
+    flags = {"model": saved("llama"), "torch_dtype": "bfloat16", "use_peft": lora, "eval_steps": 1}
+    two = train(script, ranks=2, patch=check_ranks_at_the_end, **flags)
+    first, want = running.steps(two)[0], running.steps(train(script, **flags))[0]
+    assert first["grad_norm"] == pytest.approx(want["grad_norm"], rel=0.05)
+
+
 def test_ranks_stop_early_together_and_survive_empty_answers(train):
     letters = list("aeiou ")  # most answers end at once, so a rank's may all be empty
     flags = {
