@@ -1,5 +1,6 @@
 """Ranks. Gradients travel through DDP, and everything else through `gather`."""
 
+import gc
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -38,6 +39,8 @@ def join(device: torch.device) -> None:
 
 def leave() -> None:
     if dist.is_initialized():
+        # While DDP lives, so do the group's threads, and one that outlasts Python aborts the exit.
+        gc.collect()
         dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +72,29 @@ def test_ranks_stay_in_step_in_bf16_with_sampling_between_steps(train, saved, sc
     two = train(script, ranks=2, patch=check_ranks_at_the_end, **flags)
     first, want = running.steps(two)[0], running.steps(train(script, **flags))[0]
     assert first["grad_norm"] == pytest.approx(want["grad_norm"], rel=0.05)
+
+
+def check_threads_after_leaving():
+    leave = distributed.leave
+
+    def gloo_threads():
+        names = [
+            path.read_text(encoding="utf-8") for path in Path("/proc/self/task").glob("*/comm")
+        ]
+        return [name for name in names if "gloo" in name]
+
+    def checked():
+        assert gloo_threads()
+        leave()
+        assert not gloo_threads()
+
+    distributed.leave = checked
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("script, sharded", [("sft", True), ("ppo", False)])
+def test_no_thread_of_the_group_outlasts_the_run(train, script, sharded):
+    train(script, ranks=2, patch=check_threads_after_leaving, shard_optimizer=sharded)
 
 
 def test_ranks_stop_early_together_and_survive_empty_answers(train):
