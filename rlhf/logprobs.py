@@ -1,9 +1,11 @@
-"""The fused log-prob operation: a vocabulary-wide head that never holds tokens × vocabulary.
+"""The fused log-prob operation: a vocabulary-wide head in bounded memory.
 
 `plain_logprobs` says what it computes. `fused_logprobs` computes the same, one tile of logits at
-a time: forward keeps three numbers for each row of a tile, and backward makes the tile again and
-turns it into its own gradient. PyTorch does the matrix products. The row-wise work on a tile is
-done by `tile_forward` and `tile_backward` here, or on CUDA by their twins in `kernels.py`.
+a time: forward reduces each row of a tile to three numbers, and backward turns the tile into its
+own gradient. Unless the logits are few, backward makes each tile again rather than keep it.
+
+PyTorch does the matrix products. The row-wise work on a tile is done by `tile_forward` and
+`tile_backward` here, or on CUDA by their twins in `kernels.py`.
 """
 
 import functools
@@ -76,8 +78,15 @@ def fused_logprobs(
     if torch.is_autocast_enabled(device.type):
         hidden = hidden.to(torch.get_autocast_dtype(device.type))
     tiling = tiling or choose_tiling(device)
+    if not torch.is_grad_enabled():
+        tiling = tiling._replace(keep=0)
     picked, logsumexp, mean = Fused.apply(hidden, weight, bias, targets, transform, entropy, tiling)
     return LogitStats(picked, logsumexp, logsumexp - mean if entropy else None)
+
+
+def exp_minus(z: Tensor, shift: Tensor) -> Tensor:
+    """exp(z − shift), in a new tensor and two passes."""
+    return torch.add(shift * -LOG2_E, z, alpha=LOG2_E).exp2_()
 
 
 def tile_forward(
@@ -91,7 +100,7 @@ def tile_forward(
     column = targets.clamp(0, z.shape[1] - 1)
     out[0] = z.gather(1, column[:, None]).squeeze(1) * (column == targets)
     top = z.amax(1, keepdim=True)
-    exp = (z - top if entropy else z.sub_(top)).mul_(LOG2_E).exp2_()
+    exp = exp_minus(z, top)
     total = exp.sum(1)
     out[1] = top.squeeze(1) + total.log()
     if entropy:
@@ -108,7 +117,7 @@ def tile_backward(
     scale, softcap, temperature = transform
     logsumexp, a, b, c = terms[:, :, None]
     z = transform(tile)
-    grad = (z - logsumexp if entropy or softcap else z.sub_(logsumexp)).mul_(LOG2_E).exp2_()
+    grad = exp_minus(z, logsumexp)
     grad *= torch.addcmul(b, c, z) if entropy else b
     column = targets.clamp(0, z.shape[1] - 1)
     grad.scatter_add_(1, column[:, None], a * (column == targets)[:, None])
@@ -126,6 +135,7 @@ class Tiling(NamedTuple):
     columns: int = 2048
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
+    keep: int = 2**25  # a call with no more logits than this keeps them, and saves a product
 
 
 def slices(length: int, size: int) -> list[slice]:
@@ -138,7 +148,8 @@ def rows_with_gradient(terms: Tensor) -> Tensor | slice:
         return slice(None)
     idle = ~terms.any(0)
     count = len(idle) - int(idle.sum())
-    return idle.argsort(stable=True)[: count + -count % 32]  # each new size compiles a new product
+    count += -count % 32  # each new size compiles a new product
+    return idle.argsort(stable=True)[:count] if count < len(idle) else slice(None)
 
 
 class Fused(torch.autograd.Function):
@@ -150,6 +161,8 @@ class Fused(torch.autograd.Function):
         blocks = slices(len(weight), tiling.columns)
         wide = torch.promote_types(hidden.dtype, torch.float32)
         parts = hidden.new_zeros(len(blocks), 3, len(hidden), dtype=wide)
+        ctx.kept = {}  # a block's first column → its tile, if that holds every row
+        keep = len(hidden) <= tiling.rows and len(hidden) * len(weight) <= tiling.keep
         with torch.autocast(hidden.device.type, enabled=False):
             for part, columns in zip(parts, blocks, strict=True):
                 w = weight[columns].to(hidden.dtype)  # no whole copy of the weight is ever made
@@ -157,6 +170,8 @@ class Fused(torch.autograd.Function):
                 for rows in slices(len(hidden), tiling.rows):
                     tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
                     tiling.forward(tile, local, transform, entropy, part[:, rows])
+                    if keep:
+                        ctx.kept[columns.start] = tile
         logsumexp = parts[:, 1].logsumexp(0)
         mean = (torch.exp(parts[:, 1] - logsumexp) * parts[:, 2]).sum(0)
 
@@ -188,8 +203,10 @@ class Fused(torch.autograd.Function):
             for columns in slices(len(weight), tiling.columns):
                 w = weight[columns].to(hidden.dtype)
                 b = None if bias is None else bias[columns].to(hidden.dtype)
+                kept = ctx.kept.pop(columns.start, None)  # a second backward makes it again
                 for rows in slices(len(hidden), tiling.rows):
-                    tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
+                    tile = F.linear(hidden[rows], w, b) if kept is None else kept[live]
+                    local = targets[rows] - columns.start
                     tiling.backward(tile, local, ctx.transform, entropy, terms[:, rows])
                     d_hidden[rows].add_(tile @ w)
                     if d_weight is not None:  # the first write spares a pass of zeros

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from rlhf.heads import ILQLHeads
 from rlhf.logprobs import Tiling, Transform, fused_logprobs, plain_logprobs
@@ -43,6 +44,36 @@ def compare_with_autograd(seed, tiling, dtype=torch.float32, device="cpu", size=
 @pytest.mark.parametrize("seed", range(12))
 def test_values_and_gradients_match_autograd(seed, dtype):
     compare_with_autograd(seed, Tiling(rows=3, columns=16), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(12))
+def test_kept_tiles_give_the_same(seed, dtype):
+    compare_with_autograd(seed, Tiling(columns=16), dtype)
+
+
+@pytest.mark.parametrize(("keep", "products"), [(100 * 40, 3), (100 * 40 - 1, 4)])
+@pytest.mark.parametrize("n_live", [100, 64, 0])
+def test_the_arithmetic_of_a_call(keep, products, n_live):
+    """Backward works only on tokens with a gradient, and makes only tiles that were not kept."""
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(100, 8), (40, 8)]]
+    inputs, upstream = (*leaves, None, torch.arange(100) % 40), 1.0 * (torch.randperm(100) < n_live)
+    with FlopCounterMode(display=False) as counter:
+        logp = fused_logprobs(*inputs, tiling=Tiling(columns=16, keep=keep)).logp
+        grads = torch.autograd.grad(logp, leaves, upstream)
+    assert counter.get_total_flops() == 2 * 8 * 40 * (100 + (products - 1) * n_live)
+    want = torch.autograd.grad(plain_logprobs(*inputs).logp, leaves, upstream)
+    torch.testing.assert_close(grads, want)
+
+
+@pytest.mark.parametrize("offset", [-150.0, 150.0])
+def test_large_logits_lose_no_more_than_their_own_rounding(offset):
+    torch.manual_seed(0)  # GPT-2's lie near −100
+    inputs = [torch.randn(64, 8), torch.randn(500, 8), torch.full((500,), offset)]
+    want = plain_logprobs(*(x.double() for x in inputs), torch.arange(64)).logp
+    errors = [f(*inputs, torch.arange(64)).logp - want for f in (fused_logprobs, plain_logprobs)]
+    assert errors[0].norm() < 2 * errors[1].norm()
 
 
 def test_the_plain_form_is_a_log_softmax():
@@ -116,6 +147,13 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(training):
 
     small, large = peak(1024), peak(8192)
     assert 0 < large - small < 0.01 * (8192 - 1024) * 128_000 * 4
+
+
+def test_without_gradients_no_tile_is_kept():
+    weight = torch.randn(64_000, 2, requires_grad=True)
+    with PeakBytes() as meter, torch.no_grad():
+        fused_logprobs(torch.randn(256, 2), weight, None, torch.arange(256))
+    assert meter.peak < 0.2 * 256 * 64_000 * 4
 
 
 def test_no_ilql_head_holds_tokens_times_vocabulary():
