@@ -9,15 +9,21 @@ from torch import Tensor, nn
 from rlhf.model import Trunk
 
 
+def normalized(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """RMSNorm's output, and 1 / RMS."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+    return (x * scale).mul_(weight).to(dtype), scale
+
+
 class RMSNorm(torch.autograd.Function):
     """Keeps only its input for backward, and casts once for the layers that read its output."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = (norm.square_() / x.shape[-1] + eps).rsqrt_()
+        out, scale = normalized(x, weight, eps, dtype)
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(dtype)
+        return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -31,7 +37,9 @@ class RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return RMSNorm.apply(x, layer.weight, layer.variance_epsilon, dtype)
+    inputs = (x, layer.weight, layer.variance_epsilon, dtype)
+    # In decoding, the call into autograd costs more than the arithmetic.
+    return RMSNorm.apply(*inputs) if torch.is_grad_enabled() else normalized(*inputs)[0]
 
 
 def is_plain_rms_norm(layer: Any) -> bool:
@@ -54,11 +62,33 @@ def replace_slow_layers(model: Trunk) -> None:
             layer.forward = functools.partial(rms_norm, layer, model.dtype)
 
 
-def add_embedding_rows_in_place(model: Trunk) -> None:
-    """A tied embedding adds its few rows to the head's gradient, and needs no dense one of its own.
+class Fork(torch.autograd.Function):
+    """One weight as two, so that we add their gradients: autograd would make a third tensor."""
 
-    Call this after DDP has wrapped the model, or DDP expects the sum to be sparse too.
-    """
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return weight.view_as(weight), weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        few_rows, whole = grads
+        return whole.add_(few_rows)
+
+
+def forward_with_fork(model: Any, *args: Any, **kwargs: Any) -> Any:
+    embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
+    weight = embedding.weight
+    embedding._parameters["weight"], head._parameters["weight"] = Fork.apply(weight)
+    embedding.sparse = True
+    try:
+        return type(model).forward(model, *args, **kwargs)
+    finally:
+        embedding._parameters["weight"] = head._parameters["weight"] = weight
+        embedding.sparse = False
+
+
+def add_embedding_rows_in_place(model: Trunk) -> None:
+    """A tied embedding adds its few rows to the head's gradient, with no dense one of its own."""
     embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
     if model.device.type == "cpu" and getattr(head, "weight", None) is embedding.weight:
-        embedding.sparse = True
+        model.forward = functools.partial(forward_with_fork, model)
