@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 GROUP_TOKENS = 96  # short examples attend together under one mask, to save calls
 DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
@@ -80,6 +79,8 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: f
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # it takes seconds to import
+
     rows, *lengths = packing.varlen
     # With more keys than queries the causal window is aligned at the end, which shows the prefix.
     options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": True}

@@ -66,7 +66,7 @@ def test_the_layout_given_to_flash_attention(seed, monkeypatch):
             )
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
-    monkeypatch.setattr(attention, "varlen_attn", varlen)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
     compare_with_each_sequence_alone(seed, 9, attention.flash_attention)
 
 

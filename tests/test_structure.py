@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 
 from tests.running import ROOT
 
@@ -48,3 +50,9 @@ def test_a_script_and_the_losses_fit_in_450_lines():
         return path.read_text(encoding="utf-8").count("\n")
 
     assert max(map(lines, ROOT.glob("train_*.py"))) + lines(ROOT / "rlhf/losses.py") < 450
+
+
+def test_help_waits_for_no_slow_import():
+    slow = "{'transformers', 'datasets', 'torch._dynamo'}"
+    code = f"import sys, train_ppo; print({slow} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
