@@ -73,10 +73,8 @@ def draw(probs: Tensor, rngs: list[np.random.RandomState]) -> Tensor:
 @contextmanager
 def cast_once(policy: Policy) -> Iterator[None]:
     """Hold the linear layers in the compute type, which autocast would redo for every token."""
-    unused = set(policy.heads.q.modules()) if hasattr(policy.heads, "q") else ()  # by steering
-    layers: list[Any] = [
-        layer for layer in policy.modules() if is_linear(layer) and layer not in unused
-    ]
+    read = torch.nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
+    layers: list[Any] = [layer for layer in read.modules() if is_linear(layer)]
     weights = {
         (layer, name): p
         for layer in layers

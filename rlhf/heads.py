@@ -71,6 +71,11 @@ class ILQLHeads(nn.Module):
         for target, online in zip(self.target_q.parameters(), self.q.parameters(), strict=True):
             target.lerp_(online, alpha)
 
+    @property
+    def read_in_decoding(self) -> list[nn.Module]:
+        """The sampler holds these in the compute type."""
+        return [self.target_q, self.v]
+
     def steer(self, logits: Tensor, hidden: Tensor, beta: float) -> Tensor:
         """Decoding: log π + β·(Q̄ − V) for every next token, [B, V]."""
         target_q = torch.stack([target(hidden) for target in self.target_q]).amin(0)
