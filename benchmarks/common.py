@@ -15,10 +15,13 @@ import torch
 
 from rlhf.data import sources
 from rlhf.data.layouts import Columns
+from rlhf.pretrained.load import has_bf16
 
 ROOT = Path(__file__).parent.parent
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# Emulated bf16 is up to 200 times as slow as fp32: a race in it would only time the emulation.
+DTYPE = "bfloat16" if has_bf16(torch.device("cpu")) else "float32"
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 DATA = {
     "alpaca": "tatsu-lab/alpaca",

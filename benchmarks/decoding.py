@@ -1,4 +1,4 @@
-"""Sampled tokens a second, beside transformers' `generate` with bf16 weights, its fastest form."""
+"""Sampled tokens a second, beside transformers' `generate` with its weights in the compute type."""
 
 from functools import partial
 
@@ -19,8 +19,8 @@ def main() -> None:
     rows = []
     for name in (common.DISTILGPT2, common.SMOL):
         tokenizer = AutoTokenizer.from_pretrained(name)
-        policy = load_policy(ModelFlags(model_name_or_path=name, torch_dtype="bfloat16"), tokenizer)
-        stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(policy.device)
+        policy = load_policy(ModelFlags(model_name_or_path=name), tokenizer)
+        stock = AutoModelForCausalLM.from_pretrained(name, dtype=policy.dtype).to(policy.device)
         stock.generation_config.eos_token_id = None  # neither side stops early
         for size in (1, 32):
             ids = torch.randint(1000, 9000, (size, PROMPT), device=policy.device)
@@ -34,7 +34,7 @@ def main() -> None:
                 do_sample=True,
                 top_k=0,
             )
-            a, b = common.race({"ours": ours, "generate": theirs}, repeats=3).values()
+            a, b = common.race({"ours": ours, "generate": theirs}, repeats=5).values()
             rows.append([name, size, round(size * NEW / a), round(size * NEW / b), f"{b / a:.2f}×"])
     common.table(["model", "batch", "ours", "generate", "faster"], rows)
 

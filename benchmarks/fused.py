@@ -20,6 +20,7 @@ from benchmarks import common
 from rlhf.logprobs import fused_logprobs
 
 CUDA = torch.cuda.is_available()
+DTYPE = getattr(torch, "bfloat16" if CUDA else common.DTYPE)
 
 
 def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -56,13 +57,13 @@ def peak_bytes() -> int:
 def measure(name: str, tokens: int, vocabulary: int, width: int) -> dict[str, float]:
     device, function = "cuda" if CUDA else "cpu", contender(name)
     torch.manual_seed(0)
-    hidden = torch.randn(tokens, width, device=device).bfloat16().requires_grad_()
+    hidden = torch.randn(tokens, width, device=device).to(DTYPE).requires_grad_()
     weight = torch.randn(vocabulary, width, device=device).mul_(0.02).requires_grad_()
     targets, before, losses = torch.randint(vocabulary, (tokens,), device=device), peak_bytes(), []
 
     def step() -> None:
         hidden.grad = weight.grad = None
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=torch.bfloat16 == DTYPE):
             loss = function(hidden, weight, targets)
         loss.backward()
         losses.append(loss.detach())

@@ -17,15 +17,15 @@ def main() -> None:
     blocks, hidden, vocabulary = matrix_sizes(common.DISTILGPT2)
     flags: dict[str, Any] = {"model_name_or_path": common.DISTILGPT2, "micro_batch_tokens": 1024}
     flags |= {"validation_split_percentage": 0, "num_eval_prompts": 0, "device": "cpu"}
-    for size, length in ((20, 100), (200, 100), (2, 1000)):
+    for size, length, steps in ((20, 100, 6), (200, 100, 3), (2, 1000, 6)):
         texts = (
             "".join(rng.choices([" cat", " sat", " on", " it"], k=length - 1)) for _ in range(size)
         )
         flags |= {
             "train_file": common.write_rows(work / "growth.jsonl", [{"text": t} for t in texts])
         }
-        peak = common.train("train_sft", work / "growth", batch_size=size, max_steps=3, **flags)
-        seconds = statistics.fmean(
+        peak = common.train("train_sft", work / "growth", batch_size=size, max_steps=steps, **flags)
+        seconds = statistics.median(
             row["step_time"] for row in common.read_steps(work / "growth")[1:]
         )
         attention = LAYERS * hidden * length / (blocks + hidden * vocabulary)

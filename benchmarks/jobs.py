@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from benchmarks import common
-from benchmarks.common import DISTILGPT2, JUDGE, SMOL, write_rows
+from benchmarks.common import DISTILGPT2, DTYPE, JUDGE, SMOL, write_rows
 from rlhf.batch import collate
 from rlhf.data import load_data
 from rlhf.flags import parse
@@ -58,11 +58,12 @@ def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0) -> Job:
         "train_file": prompts,
         "max_steps": steps,
         "seed": seed,
-        "torch_dtype": "bfloat16",
+        "torch_dtype": DTYPE,
     }
     peer = [
         common.peer_python("trl-0.9.6", work),
         PEER_SCRIPTS / "trl_ppo.py",
+        DTYPE,
         prompts,
         steps,
         seed,
@@ -75,7 +76,7 @@ def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0) -> Job:
 
 
 def offline_job(
-    name: str, rows: str, work: Path, steps: int, dtype: str = "bfloat16", longest: int = 10**6
+    name: str, rows: str, work: Path, steps: int, dtype: str = DTYPE, longest: int = 10**6
 ) -> Job:
     """sft, orpo, dpo or ilql. The peer gets the very batches that our script will draw.
 
@@ -102,7 +103,7 @@ def offline_job(
     batches = [data.examples(step) for step in range(1, steps + 1)]
     drawn = [{"sequences": [vars(s) for s in e.sequences]} for batch in batches for e in batch]
     drawn_file = write_rows(work / f"{name}_batches.jsonl", drawn)
-    shared = [args.model_name_or_path, drawn_file, args.batch_size, args.learning_rate]
+    shared = [dtype, args.model_name_or_path, drawn_file, args.batch_size, args.learning_rate]
     if name == "ilql":
         peer = [sys.executable, PEER_SCRIPTS / "plain_ilql.py", *shared]
     else:
@@ -110,7 +111,6 @@ def offline_job(
             common.peer_python("trl-1.20", work),
             PEER_SCRIPTS / "trl_offline.py",
             name,
-            dtype,
             *shared,
         ]
 

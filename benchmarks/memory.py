@@ -18,7 +18,7 @@ def check_formula(work: Path) -> None:
         "train_file": random_models.save_pairs(work / "pairs.jsonl", 8, 8),
         "max_steps": 3,
     }
-    flags |= {"num_eval_prompts": 0, "torch_dtype": "bfloat16", "device": "cpu"}
+    flags |= {"num_eval_prompts": 0, "device": "cpu"}
     width, depths = 1024, (2, 10)
     folders = [
         random_models.save_model(work / f"deep-{n}", "gpt2", n_embd=width, n_head=8, n_layer=n)

@@ -15,7 +15,7 @@ WARM_UP = 2
 
 
 def matmul_rate() -> float:
-    x = torch.randn(2048, 2048, dtype=torch.bfloat16)
+    x = torch.randn(2048, 2048, dtype=getattr(torch, common.DTYPE))
     return 2 * 2048**3 / common.race({"rate": lambda: x @ x}, repeats=20)["rate"]
 
 
@@ -76,7 +76,7 @@ def main() -> None:
         rows.append(compare(name, job, args.work, args.rounds))
         print(rows[-1], file=sys.stderr, flush=True)
     print(
-        f"bf16 matrix products: {matmul_rate() / 1e9:.0f} GFLOP/s. "
+        f"{common.DTYPE} matrix products: {matmul_rate() / 1e9:.0f} GFLOP/s. "
         "Median seconds a step, and their range:"
     )
     header = [

@@ -2,7 +2,7 @@
 
 It shares no code with `rlhf/`. Its heads run only at action positions and its AdamW is fused.
 
-    python plain_ilql.py START_FOLDER BATCHES.jsonl BATCH_SIZE LEARNING_RATE OUTPUT_DIR
+    python plain_ilql.py DTYPE START_FOLDER BATCHES.jsonl BATCH_SIZE LEARNING_RATE OUTPUT_DIR
 """
 
 import json
@@ -31,7 +31,7 @@ def read_head(stored: dict[str, Tensor], name: str) -> nn.Module:
 
 
 def loss_of(
-    net: Any, heads: dict[str, nn.Module], rows: list[dict[str, Any]], reward: float
+    net: Any, heads: dict[str, nn.Module], rows: list[dict[str, Any]], reward: float, bf16: bool
 ) -> Tensor:
     ids = pad_sequence([torch.tensor(row["ids"]) for row in rows], batch_first=True)
     mask = pad_sequence([torch.ones(len(row["ids"])) for row in rows], batch_first=True)
@@ -48,7 +48,7 @@ def loss_of(
     def cross_entropy(x: Tensor) -> Tensor:
         return F.cross_entropy(x.flatten(0, 1), actions.flatten(), reduction="none").view_as(real)
 
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         output = net(input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False)
         hidden = output.hidden_states[-1][each, positions]
         qs, v = [heads[f"q.{k}"](hidden) for k in (0, 1)], heads["v"](hidden)[..., 0].float()
@@ -62,7 +62,7 @@ def loss_of(
     return (loss * real).sum() / real.sum()
 
 
-def main(start: str, batches: str, size: str, rate: str, output: str) -> None:
+def main(dtype: str, start: str, batches: str, size: str, rate: str, output: str) -> None:
     with open(batches, encoding="utf-8") as file:
         pairs = [json.loads(line)["sequences"] for line in file]
     net, stored = (
@@ -83,7 +83,8 @@ def main(start: str, batches: str, size: str, rate: str, output: str) -> None:
         for step, first in enumerate(range(0, len(pairs), int(size)), 1):
             began = time.perf_counter()
             rows = [row for pair in pairs[first : first + int(size)] for row in pair]
-            loss = loss_of(net, heads, rows, reward=1.0)  # ±1, standardised over many pairs
+            # The rewards are ±1, standardised over many pairs.
+            loss = loss_of(net, heads, rows, reward=1.0, bf16=dtype == "bfloat16")
             loss.backward()
             nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()

@@ -1,6 +1,6 @@
 """The sentiment job under TRL 0.9.6, the last release with this PPO. Runs in its own environment.
 
-python trl_ppo.py PROMPTS.jsonl STEPS SEED OUTPUT_DIR
+python trl_ppo.py DTYPE PROMPTS.jsonl STEPS SEED OUTPUT_DIR
 """
 
 import json
@@ -18,7 +18,8 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOGGED = ["objective/kl", "objective/entropy", "ppo/loss/policy", "ppo/loss/value"]
 
 
-def main(prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
+def main(dtype: str, prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
+    bf16 = dtype == "bfloat16"
     prompts = [json.loads(line)["prompt"] for line in prompts_file.open(encoding="utf-8")]
     random.Random(seed).shuffle(prompts)
     torch.manual_seed(seed)
@@ -32,7 +33,7 @@ def main(prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
         mini_batch_size=16,
         max_grad_norm=1.0,
         seed=seed,
-        accelerator_kwargs={"mixed_precision": "bf16", "cpu": True},
+        accelerator_kwargs={"mixed_precision": "bf16" if bf16 else "no", "cpu": True},
     )
     policy = AutoModelForCausalLMWithValueHead.from_pretrained(POLICY)
     optimizer = torch.optim.Adam(policy.parameters(), lr=config.learning_rate, fused=True)
@@ -45,7 +46,7 @@ def main(prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
             start = time.perf_counter()
             texts = prompts[32 * step : 32 * (step + 1)]
             queries = [torch.tensor(tokenizer.encode(text)) for text in texts]
-            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 answers = trainer.generate(
                     queries,
                     batch_size=32,
@@ -67,4 +68,4 @@ def main(prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5]))

@@ -34,14 +34,21 @@ def choose_device(args: ModelFlags) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
-    if args.torch_dtype != "auto":
-        return getattr(torch, args.torch_dtype)
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        fast = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if fast else torch.float32
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
+    if args.torch_dtype == "auto":
+        return torch.bfloat16 if has_bf16(device) else torch.float32
+    if args.torch_dtype == "bfloat16" and not has_bf16(device):
+        notice(
+            f"this {device.type} may have to emulate bfloat16, which can be a hundred times as "
+            "slow. If steps crawl, use --torch_dtype auto."
+        )
+    return getattr(torch, args.torch_dtype)
 
 
 def read_net(
