@@ -85,8 +85,8 @@ def fused_logprobs(
 
 
 def exp_minus(z: Tensor, shift: Tensor) -> Tensor:
-    """exp(z − shift), in a new tensor and two passes."""
-    return torch.add(shift * -LOG2_E, z, alpha=LOG2_E).exp2_()
+    """exp(z − shift), in a new tensor. Scaling before subtracting would overflow on masked z."""
+    return (z - shift).mul_(LOG2_E).exp2_()
 
 
 def tile_forward(
@@ -135,7 +135,7 @@ class Tiling(NamedTuple):
     columns: int = 2048
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
-    keep: int = 2**25  # a call with no more logits than this keeps them, and saves a product
+    keep: int = 2**25  # a call of at most `rows` tokens and so many logits keeps them for backward
 
 
 def slices(length: int, size: int) -> list[slice]:
@@ -148,7 +148,7 @@ def rows_with_gradient(terms: Tensor) -> Tensor | slice:
         return slice(None)
     idle = ~terms.any(0)
     count = len(idle) - int(idle.sum())
-    count += -count % 32  # each new size compiles a new product
+    count += -count % 32  # round up to a multiple of 32: each new size compiles a new product
     return idle.argsort(stable=True)[:count] if count < len(idle) else slice(None)
 
 

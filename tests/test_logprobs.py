@@ -52,6 +52,16 @@ def test_kept_tiles_give_the_same(seed, dtype):
     compare_with_autograd(seed, Tiling(columns=16), dtype)
 
 
+@pytest.mark.parametrize("mask", [torch.finfo(torch.float32).min, -1e30, -1e9])
+def test_a_bias_may_mask_whole_tiles(mask):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(5, 8, requires_grad=True), torch.randn(48, 8)
+    inputs = (hidden, weight, mask * (torch.arange(48) >= 16), torch.arange(5))
+    got, want = fused_logprobs(*inputs, tiling=Tiling(columns=16)), plain_logprobs(*inputs)
+    torch.testing.assert_close(got.logp, want.logp)
+    torch.testing.assert_close(*(torch.autograd.grad(x.logp.sum(), hidden) for x in (got, want)))
+
+
 @pytest.mark.parametrize(("keep", "products"), [(100 * 40, 3), (100 * 40 - 1, 4)])
 @pytest.mark.parametrize("n_live", [100, 64, 0])
 def test_the_arithmetic_of_a_call(keep, products, n_live):
