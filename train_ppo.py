@@ -4,7 +4,9 @@ Each step samples and scores a batch of rollouts, then makes several passes of u
 
     r_t  = −κ·(log π_old − log π_ref), plus the score at an answer's last token
     Â    = whitened GAE(r, v_old)           G = GAE(r, v_old) + v_old           ρ = π / π_old
-    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + vf_coef·½·(clipped v − G)²
+    L_π  = max(−Â·ρ, −Â·clip(ρ, 1 ± ε))
+    L_v  = ½·max((v − G)², (clip(v, v_old ± ε_v) − G)²)
+    loss = mean over answer tokens of L_π + vf_coef·L_v
 
 π_ref is the policy as it began, and κ adapts to hold the KL from it near a target. The defaults
 are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
@@ -39,7 +41,7 @@ class Args(RolloutFlags):
     gamma: float = flag(1.0, "the discount", at_least=0, at_most=1)
     lam: float = flag(0.95, "GAE's λ", at_least=0, at_most=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
-    cliprange_value: float = flag(0.2, "how far a value may usefully move", above=0)
+    cliprange_value: float = flag(0.2, "ε_v, how far a value may usefully move", above=0)
     vf_coef: float = flag(0.1, "the weight of the value loss", at_least=0)
     ratio_threshold: float = flag(10.0, "skip an update whose mean ratio is higher", above=0)
     init_kl_coef: float = flag(0.2, "κ at the start", at_least=0)
@@ -72,7 +74,7 @@ def main(args: Args) -> None:
     model, optimizer = run.start(policy, kl=kl_controller)  # `policy` inside DDP, and AdamW
 
     def old_and_reference(batch: Batch) -> list[Tensor]:
-        """What a token had before the updates. The sampler's cache would round differently."""
+        """log π_old, v_old and log π_ref. The sampler's own would be rounded differently."""
         logp, _, values = policy(batch, args.temperature)
         return [logp, values, reference(batch, args.temperature).logp]
 

@@ -6,7 +6,7 @@ Each prompt gets a group of answers, and their scores take the place of a value 
     loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + β·(ρ_ref − log ρ_ref − 1)
 
 The paper averages within each answer first; here every token weighs the same. --batch_size counts
-prompts, and --mini_batch_size answers.
+prompts, and --mini_batch_size answers; if unset, a pass has 8 × --group_size updates.
 
     python -m examples.train_grpo --model_name_or_path MODEL --train_file PROMPTS.jsonl \\
         --reward_fn FILE.py:NAME

@@ -44,11 +44,11 @@ def reward_loss(
 def log_odds(logp: Tensor) -> Tensor:
     """log(p / (1 − p)), finite in value and gradient even as p nears 1."""
     logp = logp.to(torch.promote_types(logp.dtype, torch.float32))
-    a, half = logp.clamp(max=-1e-12), -math.log(2)
+    a, log_half = logp.clamp(max=-1e-12), -math.log(2)
     # Each form is accurate on one side of p = ½. The clamp keeps the unused one's gradient finite.
-    unlikely = torch.log1p(-a.clamp(max=half).exp())
+    unlikely = torch.log1p(-a.clamp(max=log_half).exp())
     likely = torch.log(-a.expm1())
-    return logp - torch.where(a < half, unlikely, likely)
+    return logp - torch.where(a < log_half, unlikely, likely)
 
 
 def orpo_loss(
@@ -125,7 +125,7 @@ def ilql_loss(
     awac_scale: float,
 ) -> tuple[Tensor, Stats]:
     """Q follows the Bellman equation, V an upper expectile of Q, and the policy the data."""
-    next_v = torch.where(done, 0.0, v.detach().roll(-1))
+    next_v = torch.where(done, 0.0, v.detach().roll(-1))  # episodes lie end to end
     u = target_q - v  # the advantage of the action taken
     weight = torch.exp(beta * u.detach())
 

@@ -99,7 +99,7 @@ class Policy(Trunk):
 
 @dataclass
 class Reference:
-    """The policy as it is now, frozen. Only the weights that train need a second copy."""
+    """The policy, frozen as it is when this is made. Only the weights that train are copied."""
 
     policy: Policy
     weights: dict[str, Tensor] = field(init=False)
