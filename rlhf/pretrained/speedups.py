@@ -1,6 +1,7 @@
 """Faster and leaner forms of a few layers. Each computes what the layer that it replaces does."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,13 +76,14 @@ class Fork(torch.autograd.Function):
         return whole.add_(few_rows)
 
 
-def forward_with_fork(model: Any, *args: Any, **kwargs: Any) -> Any:
-    embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
+def forward_with_fork(net: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For one call, the embedding and the head each read their own branch of the tied weight."""
+    embedding, head = net.get_input_embeddings(), net.get_output_embeddings()
     weight = embedding.weight
     embedding._parameters["weight"], head._parameters["weight"] = Fork.apply(weight)
     embedding.sparse = True
     try:
-        return type(model).forward(model, *args, **kwargs)
+        return forward(*args, **kwargs)
     finally:
         embedding._parameters["weight"] = head._parameters["weight"] = weight
         embedding.sparse = False
@@ -90,5 +92,6 @@ def forward_with_fork(model: Any, *args: Any, **kwargs: Any) -> Any:
 def add_embedding_rows_in_place(model: Trunk) -> None:
     """A tied embedding adds its few rows to the head's gradient, with no dense one of its own."""
     embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
-    if model.device.type == "cpu" and getattr(head, "weight", None) is embedding.weight:
-        model.forward = functools.partial(forward_with_fork, model)
+    tied = getattr(head, "weight", None) is embedding.weight
+    if model.device.type == "cpu" and tied and embedding.weight.requires_grad:
+        model.forward = functools.partial(forward_with_fork, model.net, model.forward)
