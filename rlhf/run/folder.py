@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from rlhf.messages import UserError, first_line, notice
-from rlhf.pretrained.source import check_format, read_json, write_json
+from rlhf.pretrained.source import CARD, check_format, read_json, write_json
 
 STATE = "state.json"
 MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
@@ -24,6 +24,7 @@ MODEL_FILES = (
     *MARKERS,
     *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "rlhf.json"),
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    "additional_chat_templates",
 )
 
 
@@ -84,11 +85,12 @@ class Folder:
             raise UserError(
                 f"cannot write to {self.path}: {error.strerror}. Give another --output_dir."
             ) from None
-        log = self.path / "metrics.jsonl"
-        has_result = self.has_model() or self.checkpoints() or (log.exists() and log.stat().st_size)
-        if has_result and not may_hold_result:
+        replaced = (*MODEL_FILES, "metrics.jsonl", "samples.jsonl")
+        found = [path for name in replaced for path in self.path.glob(name) if path.stat().st_size]
+        if (found := found or self.checkpoints()) and not may_hold_result:
             raise UserError(
-                f"{self.path} holds an earlier result. Add --resume to continue it or "
+                f"{self.path} holds an earlier result ({found[0].name}). "
+                "Add --resume to continue it or "
                 "--overwrite_output_dir to replace it, or give another --output_dir."
             )
 
@@ -115,6 +117,12 @@ class Folder:
 
     def newest_whole_checkpoint(self) -> Path | None:
         for checkpoint in reversed(self.checkpoints()):
+            names = {path.name for path in checkpoint.iterdir()}
+            if names and names.isdisjoint((STATE, CARD, "optimizer-0.safetensors")):
+                raise UserError(
+                    f"{checkpoint} was made by another program. Give it as "
+                    "--model_name_or_path, with another --output_dir."
+                )
             if (fault := damage(checkpoint)) is None:
                 return checkpoint
             notice(f"{checkpoint} is damaged ({fault}), so it is set aside and not used")
@@ -125,7 +133,10 @@ class Folder:
     def remove_model(self) -> None:
         for pattern in MODEL_FILES:  # the markers go first
             for path in self.path.glob(pattern):
-                path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
     def remove_checkpoints(self, keep: int = 0) -> None:
         for checkpoint in self.checkpoints()[: -keep or None]:
@@ -143,9 +154,8 @@ class Folder:
         try:
             self.aside.mkdir(exist_ok=True)
             yield self.aside
-        except (
-            Exception
-        ) as error:  # safetensors and tokenizers wrap the system's error in their own
+        except Exception as error:
+            # safetensors and tokenizers wrap the system's error in their own.
             if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
                 raise
             shutil.rmtree(self.aside, ignore_errors=True)

@@ -20,7 +20,7 @@ def rows_up_to(path: Path, step: int) -> list[Row]:
         file.seek(0)
         end = 0
         for line in file:
-            if not line.endswith(b"\n") or (row := json.loads(line))["step"] > step:
+            if step < 0 or not line.endswith(b"\n") or (row := json.loads(line))["step"] > step:
                 break
             end += len(line)
             first += [row] if row["step"] == 0 else []

@@ -193,3 +193,28 @@ def test_shards_need_a_shared_folder(argv, tmp_path):
     words = argv("sft", "out", shard_optimizer=True)
     run = running.Ranks("sft", words, 2, tmp_path / "log", in_a_folder_of_its_own)
     assert run.wait() == [1, 1] and "do not share" in run.output
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors", "samples.jsonl"])
+def test_a_file_that_a_run_would_replace_is_kept_unless_told(train, tmp_path, name):
+    (folder := tmp_path / "out").mkdir()
+    (folder / name).write_text("mine\n", encoding="utf-8")
+    with pytest.raises(UserError, match=f"{name}.*--overwrite_output_dir"):
+        train("sft", folder)
+    assert (folder / name).read_text(encoding="utf-8") == "mine\n"
+    running.assert_identical(train("sft", folder, overwrite_output_dir=True), train("sft"))
+
+
+def test_another_programs_checkpoint_is_left_alone(train, saved, tmp_path):
+    theirs = shutil.copytree(saved(), tmp_path / "out/checkpoint-500")
+    with pytest.raises(UserError, match="another program"):
+        train("sft", theirs.parent, resume=True)
+    assert theirs.exists()
+
+
+def test_a_model_with_several_chat_templates_can_be_replaced(train, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = {"default": "{{ messages[0].content }}", "rag": "{{ documents }}"}
+    model = tiny.save(tmp_path / "model", tok=tokenizer)
+    folder = train("sft", model=model, use_peft=True, merge_lora=True, template_name="none")
+    assert set(hf.AutoTokenizer.from_pretrained(folder).chat_template) == {"default", "rag"}
