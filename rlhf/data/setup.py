@@ -8,7 +8,7 @@ from rlhf.data.sources import Rows
 from rlhf.data.templates import Template, template_source
 from rlhf.data.tokens import Encoder
 from rlhf.flags.groups import ModelFlags, SamplingFlags
-from rlhf.messages import UserError
+from rlhf.messages import UserError, notice
 
 
 def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -> None:
@@ -36,6 +36,7 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
             args.max_new_tokens = room - prompt
         elif "max_prompt_length" not in args.given and args.max_new_tokens < room:
             args.max_prompt_length = room - args.max_new_tokens
+            notice(f"--max_new_tokens lowers --max_prompt_length to {args.max_prompt_length}")
         else:
             raise UserError(
                 f"--max_prompt_length {prompt} + --max_new_tokens {args.max_new_tokens} is more "

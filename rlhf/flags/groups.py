@@ -55,7 +55,7 @@ class ModelFlags(Flags):
                                    aliases=["model_name"])
     tokenizer_name_or_path: str | None = flag(None, "if not the model's own", harmless=True)
     peft_path: str | None = flag(None, "a LoRA adapter to put on the model")
-    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where the hardware has it",
+    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where that is faster",
                             choices=["auto", "bfloat16", "float16", "float32"])
     device: str = flag("auto", "where to run", choices=["auto", "cpu", "cuda", "mps"],
                        harmless=True)
@@ -179,6 +179,9 @@ class OptimizerFlags(Flags):
         if "per_device_train_batch_size" in self.given and self.batch_size != product:
             raise UserError(f"--batch_size is {self.batch_size}, but --per_device_train_batch_size "
                             f"× accumulation × ranks is {product}. Give only one of them.")
+        if self.gradient_accumulation_steps > 1 and self.batch_size != product:
+            notice("--gradient_accumulation_steps does not multiply or split a given --batch_size. "
+                   "To save memory, lower --micro_batch_tokens.")
         if self.batch_size < world_size():
             notice(f"a step has {self.batch_size} rows for {world_size()} ranks, so some will idle")
 

@@ -10,6 +10,7 @@ import operator
 import sys
 import tomllib
 import typing
+from glob import glob
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -148,9 +149,12 @@ def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
     except UserError as error:
         raise UserError(f"in {path}: {error}") from None
     for name, (_, rules) in declared(cls).items():
-        value = settings.get(name) if rules.get("path") else None
-        if value and (path.parent / value.rsplit(":", 1)[0]).exists():
-            settings[name] = str(path.parent / value)
+        if rules.get("path") and settings.get(name):
+            file = settings[name].rsplit(":", 1)[0]
+            if (path.parent / file).exists() or glob(file, root_dir=path.parent, recursive=True):
+                settings[name] = str(path.parent / settings[name])
+    if settings.pop("config", None):
+        notice(f"config in {path} has no effect: one file cannot include another")
     return settings
 
 
@@ -183,7 +187,9 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
     for name, (_, rules) in declared(cls).items():
         if rules.get("commas") and name in settings:
             settings[name] = [p.strip() for p in ",".join(settings[name]).split(",") if p.strip()]
-    settings.pop("config", None)
+    for name, value in settings.items():  # no shell has read a config file
+        if isinstance(value, str) and value.startswith("~/"):
+            settings[name] = str(Path(value).expanduser())
     args = cls(given=frozenset(settings), **settings)
     args.check()
     return args

@@ -101,3 +101,19 @@ def test_no_arguments_means_the_demo_and_help_shows_every_default(script, capsys
         flags("--help", script)
     text, names = capsys.readouterr().out, declared(module_of(script).Args)
     assert all(f"--{name} " in text for name in names) and text.count("(default:") == len(names)
+
+
+def test_paths_in_a_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/elsewhere")
+    (tmp_path / "part-1.jsonl").touch()
+    text = 'model_name = "m"\ntrain_file = "part-*.jsonl"\noutput_dir = "~/out"\n'
+    (tmp_path / "a.toml").write_text(text, encoding="utf-8")
+    args = flags(f"--config {tmp_path}/a.toml")
+    assert (args.train_file, args.output_dir) == (f"{tmp_path}/part-*.jsonl", "/elsewhere/out")
+
+
+def test_a_setting_without_effect_is_named(tmp_path, capsys):
+    (tmp_path / "a.toml").write_text('config = "b.toml"', encoding="utf-8")
+    flags(f"{BASE} --config {tmp_path}/a.toml --batch_size 8 --gradient_accumulation_steps 4")
+    printed = capsys.readouterr().err
+    assert "cannot include another" in printed and "does not multiply" in printed
