@@ -15,19 +15,20 @@ import torch
 
 from rlhf.data import sources
 from rlhf.data.layouts import Columns
-from rlhf.pretrained.load import has_bf16
+from rlhf.pretrained.load import bf16_is_fast
 
 ROOT = Path(__file__).parent.parent
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# Emulated bf16 is up to 200 times as slow as fp32: a race in it would only time the emulation.
-DTYPE = "bfloat16" if has_bf16(torch.device("cpu")) else "float32"
+# The faster type on this CPU. Where bf16 is emulated, a race in it would only time the emulation.
+DTYPE = "bfloat16" if bf16_is_fast(torch.device("cpu")) else "float32"
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 DATA = {
     "alpaca": "tatsu-lab/alpaca",
     "hh": "Anthropic/hh-rlhf",
     "imdb": "stanfordnlp/imdb",
-    "reviews": "cornell-movie-review-data/rotten_tomatoes",
+    "reviews": "stanfordnlp/imdb",
 }
 PEERS = {
     "trl-1.20": ["trl==1.20.*", "transformers==5.27.*"],
@@ -80,6 +81,18 @@ def read_steps(folder: Path) -> list[dict[str, Any]]:
     return [row for row in read_log(folder) if "step_time" in row]
 
 
+def largest_gap(
+    ours: list[dict[str, Any]], theirs: list[dict[str, Any]], key: str, at_most: float
+) -> float:
+    """Between two logs, relative to the peer's value. Ends the benchmark if they disagree."""
+    gaps = []
+    for a, b in zip(ours, theirs, strict=True):
+        gaps.append(abs(a[key] / b[key] - 1))
+        if not gaps[-1] <= at_most:
+            sys.exit(f"at step {a['step']}, our {key} is {a[key]} and the peer's {b[key]}")
+    return max(gaps)
+
+
 def words(**flags: Any) -> list[str]:
     lists = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
     return [str(word) for name, values in lists.items() for word in (f"--{name}", *values)]
@@ -105,7 +118,7 @@ def execute(command: list[Any], environment: dict[str, str] | None = None) -> tu
             f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
         )
     output, _, peak = done.stdout.rstrip().rpartition("\n")
-    return output.strip(), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return output.strip(), int(peak) * RSS_UNIT / 1e9
 
 
 def train(

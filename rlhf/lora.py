@@ -43,11 +43,11 @@ class LoRA(nn.Module):
         return torch.cat([x, self.down(x)], dim=-1), weight, self.base.bias
 
     @torch.no_grad()
-    def merged(self) -> nn.Module:
+    def merged(self, dtype: torch.dtype | None = None) -> nn.Module:
         """The base layer with the update added, in a new weight: the old one may be tied."""
         update = self.scale * self.lora_B.weight @ self.lora_A.weight
         update = update.T if is_transposed(self.base) else update
-        self.base.weight = nn.Parameter((self.base.weight + update).contiguous())
+        self.base.weight = nn.Parameter((self.base.weight + update).to(dtype=dtype).contiguous())
         return self.base
 
 
@@ -56,7 +56,7 @@ def add_lora(model: nn.Module, names: list[str], rank: int, alpha: float, dropou
         model.set_submodule(name, LoRA(model.get_submodule(name), rank, alpha, dropout))
 
 
-def merge_lora(model: nn.Module) -> None:
+def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoRA):
-            model.set_submodule(name, layer.merged())
+            model.set_submodule(name, layer.merged(dtype))

@@ -17,6 +17,7 @@ from rlhf.pretrained.source import Source, loading, read_json, write_json
 PREFIX = "base_model.model."
 WEIGHTS = "adapter_model.safetensors"
 # Any other setting that is switched on is a feature that we lack.
+LM_HEADS = (f"{PREFIX}lm_head.", f"{PREFIX}embed_out.")
 UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "target_modules"),
     *("modules_to_save", "base_model_name_or_path", "fan_in_fan_out", "inference_mode"),
@@ -115,6 +116,8 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
     if also_train:
         whole = sorted({*(config.get("modules_to_save") or []), *also_train})
         config |= {"modules_to_save": whole, "task_type": "SEQ_CLS"}
+        # A classifier has no use for what a language model's head learnt.
+        stored = {key: x for key, x in stored.items() if not key.startswith(LM_HEADS)}
     attach(net, config, targets)
 
     wanted = trained_state(net)
@@ -144,8 +147,9 @@ def save_adapter(net: Any, base: str, folder: Path) -> None:
     )
 
 
-def merge_adapter(net: Any) -> None:
-    merge_lora(net)
+def merge_adapter(net: Any, dtype: torch.dtype | None = None) -> None:
+    """`dtype` rounds each layer as it is merged, so that the model is never whole in fp32."""
+    merge_lora(net, dtype)
     del net.adapter_config
     head = net.get_output_embeddings()
     if head is not None and head.weight is not net.get_input_embeddings().weight:

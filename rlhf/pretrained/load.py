@@ -34,20 +34,18 @@ def choose_device(args: ModelFlags) -> torch.device:
     return torch.device("cuda", index)
 
 
-def has_bf16(device: torch.device) -> bool:
+def bf16_is_fast(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    cpu = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    # Intel's AVX-512 multiplies bf16 at half its fp32 rate. Only its AMX is faster.
+    vector = cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]
+    return bool(vector or cpu.get("amx_bf16"))
 
 
 def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
     if args.torch_dtype == "auto":
-        return torch.bfloat16 if has_bf16(device) else torch.float32
-    if args.torch_dtype == "bfloat16" and not has_bf16(device):
-        notice(
-            f"this {device.type} may have to emulate bfloat16, which can be a hundred times as "
-            "slow. If steps crawl, use --torch_dtype auto."
-        )
+        return torch.bfloat16 if bf16_is_fast(device) else torch.float32
     return getattr(torch, args.torch_dtype)
 
 

@@ -13,6 +13,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Policy
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import (
+    bf16_is_fast,
     choose_device,
     choose_dtype,
     choose_trained,
@@ -37,24 +38,25 @@ def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) 
     refuse_missing(net, source, missing, "Give a causal language model.")
     if net.get_output_embeddings() is None:
         raise UserError(f"{source.name} is not supported. Give a causal language model.")
-    training = isinstance(args, TuningFlags)
     if isinstance(args, TuningFlags):
         choose_trained(net, args, source, grown)
-    elif source.adapter and not (args.load_in_8bit or args.load_in_4bit):
-        adapters.merge_adapter(net.float())
-    if not training:
+    else:
+        if source.adapter and not (args.load_in_8bit or args.load_in_4bit):
+            adapters.merge_adapter(net, choose_dtype(args, device))
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
     policy = Policy(net, choose_dtype(args, device), getattr(args, "fused_logprobs", True))
+    if policy.dtype == torch.bfloat16 and not bf16_is_fast(device):
+        notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
     settle(policy)
     if not probe.is_causal(policy):
         raise UserError(
             f"{source.name} reads ahead, like an encoder. Give a causal language model."
         )
     policy.transform = probe.find_transform(policy)
-    if training:
+    if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
         if getattr(net.config, "output_router_logits", False):

@@ -5,6 +5,7 @@ from typing import Any
 from safetensors.torch import load_file
 
 from rlhf.flags.groups import ModelFlags, TuningFlags
+from rlhf.messages import notice
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import (
     choose_device,
@@ -26,7 +27,9 @@ def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardMode
     net, missing = read_net(args, source, True, device, num_labels=1, ignore_mismatched_sizes=True)
     grown = grow_vocabulary(net, tokenizer)
     head = [n for n, m in net.named_children() if m is not net.base_model and list(m.parameters())]
-    head += {name.rpartition(".")[0] for name in missing if not name.startswith(tuple(head))}
+    if lacking := sorted({n.rpartition(".")[0] for n in missing if not n.startswith(tuple(head))}):
+        notice(f"{source.base} has no weights for {', '.join(lacking[:4])}, which start at random")
+    head += lacking
     if source.adapter:
         adapters.load_adapter(net, source, also_train=head)
     choose_trained(net, args, source, grown + head)

@@ -33,7 +33,7 @@ def save_model(
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):
-        adapters.save_adapter(net, Source.of(args).base, folder)
+        adapters.save_adapter(net, net.name_or_path, folder)
         if net.can_generate():
             net.generation_config.save_pretrained(folder)
     else:

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError
 from rlhf.pretrained import load_policy
+from rlhf.run import Run
 from tests import running, tiny
 
 peft = pytest.importorskip("peft")
@@ -168,3 +170,18 @@ def test_quantized_policy_and_reward_model(train, saved, bits, family, monkeypat
     assert (
         len(calls) == 2 * per_model and first["objective/kl"] == 0 and math.isfinite(second["loss"])
     )
+
+
+def test_a_reward_model_starts_from_an_adapter_that_trained_the_head(train, saved):
+    start = train("sft", use_peft=True, modules_to_save="lm_head", learning_rate=0.01)
+    judge = train("reward", model=start, use_peft=True, learning_rate=0)
+    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (start, judge))
+    assert all(torch.equal(after[key], x) for key, x in before.items() if "lora_" in key)
+    train("ppo", reward_model_name_or_path=judge, max_steps=1)
+
+
+def test_an_adapter_is_saved_though_the_one_that_it_began_from_is_gone(train, saved, monkeypatch):
+    start, save = train("sft", use_peft=True), Run.save_model
+    monkeypatch.setattr(Run, "save_model", lambda run: shutil.rmtree(start) or save(run))
+    config = (train("sft", model=start, use_peft=True) / "adapter_config.json").read_text("utf-8")
+    assert json.loads(config)["base_model_name_or_path"] == str(saved())
