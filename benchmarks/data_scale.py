@@ -5,6 +5,8 @@ import shutil
 import sys
 import time
 
+from transformers import AutoTokenizer
+
 from benchmarks import common
 
 
@@ -15,7 +17,7 @@ def main() -> None:
     args = parser.parse_args()
     source, folder, results = common.read_rows(args.alpaca), args.work / "data_scale", []
     for count in args.rows:
-        folder.mkdir(parents=True, exist_ok=True)
+        AutoTokenizer.from_pretrained(common.SMOL, cache_dir=folder)  # not part of the time
         with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
             for i in range(count):  # numbered, so that no two are alike
                 row = source[i % len(source)]

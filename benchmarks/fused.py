@@ -21,6 +21,7 @@ from rlhf.logprobs import fused_logprobs
 
 CUDA = torch.cuda.is_available()
 DTYPE = getattr(torch, "bfloat16" if CUDA else common.DTYPE)
+GRADIENTS = ("d_hidden", "d_weight")  # each as the mean norm of its rows
 
 
 def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -47,11 +48,9 @@ def contender(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
 
 
 def peak_bytes() -> int:
-    return (
-        torch.cuda.max_memory_allocated()
-        if CUDA
-        else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * common.RSS_UNIT
 
 
 def measure(name: str, tokens: int, vocabulary: int, width: int) -> dict[str, float]:
@@ -69,37 +68,32 @@ def measure(name: str, tokens: int, vocabulary: int, width: int) -> dict[str, fl
         losses.append(loss.detach())
 
     seconds = common.race({name: step}, repeats=10 if CUDA else 3)[name]
-    return {"seconds": seconds, "gb": (peak_bytes() - before) / 1e9, "loss": losses[0].item()}
+    result = {"seconds": seconds, "gb": (peak_bytes() - before) / 1e9, "loss": losses[0].item()}
+    for key, x in zip(GRADIENTS, (hidden, weight), strict=True):
+        result[key] = torch.as_tensor(x.grad).float().norm(dim=1).mean().item()
+    return result
 
 
 def compare(
     names: list[str], tokens: list[int], vocabularies: list[int], width: int, tuned: bool
 ) -> list[list]:
     """Rows of vocabulary, tokens, name, and that case's seconds, GB and loss."""
+    names = list(dict.fromkeys([*names, "plain"]))  # against which the others are checked
     if CUDA:
-        names = names + [
-            n for n in ("liger_kernel", "cut_cross_entropy") if importlib.util.find_spec(n)
-        ]
+        names += [n for n in ("liger_kernel", "cut_cross_entropy") if importlib.util.find_spec(n)]
     rows = []
     for vocabulary, n in itertools.product(vocabularies, tokens):
         results = {}
         for name in names:
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.fused",
-                "--case",
-                name,
-                n,
-                vocabulary,
-                width,
-            ]
-            output = common.execute(command, common.TUNED if tuned else None)[0]
+            case = ["-m", "benchmarks.fused", "--case", name, n, vocabulary, width]
+            output = common.execute([sys.executable, *case], common.TUNED if tuned else None)[0]
             results[name] = json.loads(output.splitlines()[-1])
-        for name, result in results.items():
-            if not abs(result["loss"] - results["plain"]["loss"]) < 0.01:
-                sys.exit(f"the losses differ: {results}")
-            rows.append([vocabulary, n, name, result["seconds"], result["gb"], result["loss"]])
+        for name, got in results.items():
+            want = results["plain"]
+            close = abs(got["loss"] - want["loss"]) < 0.01
+            if not (close and all(abs(got[k] / want[k] - 1) < 0.05 for k in GRADIENTS)):
+                sys.exit(f"{name} differs from plain PyTorch: {got} against {want}")
+            rows.append([vocabulary, n, name, got["seconds"], got["gb"], got["loss"]])
     return rows
 
 

@@ -20,7 +20,7 @@ from benchmarks import common, fused, random_models
 from rlhf.flags import parse
 
 CUDA = torch.cuda.is_available()
-TOLERANCE = 0.05  # of a loss, in bf16
+TOLERANCE = 0.05  # in bf16
 
 
 def run(script: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
@@ -30,9 +30,11 @@ def run(script: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
     return common.read_steps(output)
 
 
-def verdict(got: float, want: float) -> str:
-    close = abs(got - want) <= TOLERANCE * max(abs(want), 1)
-    return f"{'ok' if close else 'FAILED'} ({got - want:+.1e})"
+def verdict(got: dict[str, float], want: dict[str, float]) -> str:
+    """The larger gap of the loss and the gradient's norm, which a wrong backward would move."""
+    floors = {"loss": 1, "grad_norm": 1e-6}  # a loss may lie near 0
+    gaps = [abs(got[k] - want[k]) / max(abs(want[k]), floors[k]) for k in floors if k in want]
+    return f"{'ok' if all(gap <= TOLERANCE for gap in gaps) else 'FAILED'} ({max(gaps):.1e})"
 
 
 def check_script(script: str, work: Path, tiny: bool) -> list[Any]:
@@ -65,11 +67,10 @@ def check_script(script: str, work: Path, tiny: bool) -> list[Any]:
     for name in ("run", "plain"):
         shutil.rmtree(work / name)
     speed = sum(row["tokens"] for row in rows[2:]) / sum(row["step_time"] for row in rows[2:])
-    parity = (
-        verdict(rows[0]["loss"], plain[0]["loss"]),
-        verdict(resumed[4]["loss"], rows[4]["loss"]),
-    )
-    return [f"train_{script}.py", *parity, round(speed), peak]
+    # Step 6 follows an update from the restored optimizer. The first four must not have run again.
+    again = verdict(resumed[5], rows[5]) if resumed[:4] == rows[:4] else "FAILED (started afresh)"
+    fused_head = "" if script == "reward" else verdict(rows[0], plain[0])
+    return [f"train_{script}.py", fused_head, again, round(speed), peak]
 
 
 def main() -> None:
@@ -99,7 +100,7 @@ def main() -> None:
         rows.append(
             [
                 f"head of {vocabulary}: {name}",
-                verdict(loss, plain[vocabulary]),
+                verdict({"loss": loss}, {"loss": plain[vocabulary]}),
                 "",
                 round(tokens / seconds),
                 peak,

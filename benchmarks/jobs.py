@@ -16,7 +16,7 @@ from rlhf.data import load_data
 from rlhf.flags import parse
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
-SENTIMENT = {
+SENTIMENT = {  # peers/trl_ppo.py states the same in TRL's terms
     "model_name_or_path": DISTILGPT2,
     "reward_model_name_or_path": JUDGE,
     "reward_label": "POSITIVE",
@@ -52,22 +52,12 @@ def sentiment_prompts(imdb: str, work: Path) -> Path:
     return write_rows(work / "sentiment_prompts.jsonl", prompts)
 
 
-def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0) -> Job:
+def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0, dtype: str = DTYPE) -> Job:
     prompts = sentiment_prompts(imdb, work)
-    flags = SENTIMENT | {
-        "train_file": prompts,
-        "max_steps": steps,
-        "seed": seed,
-        "torch_dtype": DTYPE,
-    }
-    peer = [
-        common.peer_python("trl-0.9.6", work),
-        PEER_SCRIPTS / "trl_ppo.py",
-        DTYPE,
-        prompts,
-        steps,
-        seed,
-    ]
+    flags = SENTIMENT | {"train_file": prompts, "max_steps": steps}
+    flags |= {"seed": seed, "torch_dtype": dtype}
+    python = common.peer_python("trl-0.9.6", work)
+    peer = [python, PEER_SCRIPTS / "trl_ppo.py", dtype, prompts, steps, seed]
     (blocks, hidden, vocabulary), judge = matrix_sizes(DISTILGPT2), matrix_sizes(JUDGE)[0]
     tokens, scored = 32 * 27.5, 32 * 23.5  # the means at the start of training
     forward = 2 * (blocks * tokens + hidden * vocabulary * scored)

@@ -18,16 +18,17 @@ def main() -> None:
         folders = [args.work / f"parity-{name}-{side}" for side in ("ours", "peer")]
         common.train(job.script, folders[0], **job.flags)
         common.execute([*job.peer, folders[1]], common.TUNED)
-        ours, theirs = ([row["loss"] for row in common.read_steps(folder)] for folder in folders)
+        logs = [common.read_steps(folder) for folder in folders]
+        ours, theirs = ([row["loss"] for row in log] for log in logs)
         steps = range(1, args.steps + 1)
         axis.plot(steps, theirs, color="lightgrey", linewidth=6, label="TRL 1.20")
         axis.plot(steps, ours, "o-", markersize=3, linewidth=1, label="ours")
         axis.set(title=f"{name.upper()} loss", xlabel="step")
-        gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
-        rows.append([name, f"{ours[0]:.4f}", f"{ours[-1]:.4f}", f"{gap:.0e}"])
+        gaps = [common.largest_gap(logs[0], logs[1], key, 0.01) for key in ("loss", "grad_norm")]
+        rows.append([name, f"{ours[0]:.4f}", f"{ours[-1]:.4f}", *(f"{gap:.0e}" for gap in gaps)])
     axes[0].legend()
     figure.savefig(common.ROOT / "docs/images/parity.png")
-    common.table(["", "first loss", "last loss", "largest difference from TRL"], rows)
+    common.table(["", "first loss", "last loss", "largest gap: loss", "gradient norm"], rows)
 
 
 if __name__ == "__main__":

@@ -14,17 +14,18 @@ from benchmarks.jobs import Job, offline_job, ppo_job
 WARM_UP = 2
 
 
-def matmul_rate() -> float:
-    x = torch.randn(2048, 2048, dtype=getattr(torch, common.DTYPE))
+def matmul_rate(dtype: str) -> float:
+    x = torch.randn(2048, 2048, dtype=getattr(torch, dtype))
     return 2 * 2048**3 / common.race({"rate": lambda: x @ x}, repeats=20)["rate"]
 
 
 def check_agreement(name: str, ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
-    """The losses, to bf16's rounding. PPO's samples are random, so their log-prob stands in."""
-    key, tolerance = ("objective/entropy", 0.2) if name == "ppo" else ("loss", 0.03)
-    for a, b in list(zip(ours, theirs, strict=True))[: 1 if name == "ppo" else None]:
-        if not abs(a[key] - b[key]) <= tolerance * abs(b[key]):
-            sys.exit(f"{name}, step {a['step']}: our {key} is {a[key]} and the peer's {b[key]}")
+    """To bf16's rounding. PPO's samples are random, so the first batch's log-prob stands in."""
+    if name == "ppo":
+        common.largest_gap(ours[:1], theirs[:1], "objective/entropy", at_most=0.2)
+    else:
+        common.largest_gap(ours, theirs, "loss", at_most=0.03)
+        common.largest_gap(ours[:1], theirs[:1], "grad_norm", at_most=0.1)
 
 
 def compare(name: str, job: Job, work: Path, rounds: int) -> list[Any]:
@@ -35,7 +36,7 @@ def compare(name: str, job: Job, work: Path, rounds: int) -> list[Any]:
         for setting, environment in (("installed", {}), ("tuned", common.TUNED)):
             ours, theirs = work / f"{name}-ours", work / f"{name}-peer"
             peak = {"ours": common.train(job.script, ours, environment, device="cpu", **job.flags)}
-            rate = matmul_rate()
+            rate = matmul_rate(job.flags["torch_dtype"])
             peak["peer"] = common.execute([*job.peer, theirs], environment)[1]
             logs = {"ours": common.read_steps(ours), "peer": common.read_steps(theirs)}
             check_agreement(name, *logs.values())
@@ -64,19 +65,19 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", default=["sft", "orpo", "ppo", "ilql"])
     parser.add_argument("--steps", type=int, default=7, help=f"of which {WARM_UP} warm up")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=common.DTYPE)
     args = parser.parse_args()
     rows = []
     for name in args.jobs:
         if name == "ppo":
-            job = ppo_job(args.imdb, args.work, args.steps)
+            job = ppo_job(args.imdb, args.work, args.steps, dtype=args.dtype)
         else:
-            job = offline_job(
-                name, args.alpaca if name == "sft" else args.hh, args.work, args.steps
-            )
+            data = args.alpaca if name == "sft" else args.hh
+            job = offline_job(name, data, args.work, args.steps, args.dtype)
         rows.append(compare(name, job, args.work, args.rounds))
         print(rows[-1], file=sys.stderr, flush=True)
     print(
-        f"{common.DTYPE} matrix products: {matmul_rate() / 1e9:.0f} GFLOP/s. "
+        f"{args.dtype} matrix products: {matmul_rate(args.dtype) / 1e9:.0f} GFLOP/s. "
         "Median seconds a step, and their range:"
     )
     header = [

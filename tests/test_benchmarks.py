@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import learn_walks
+from benchmarks import common, learn_walks
 from tests.running import ROOT, SCRIPTS
 
 
@@ -12,7 +12,17 @@ def test_gpu_check_runs_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--tiny"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(f"| train_{script}.py | ok" in done.stdout for script in SCRIPTS)
+    for script in SCRIPTS:  # a reward model has no vocabulary head to compare
+        [row] = [line for line in done.stdout.splitlines() if f"| train_{script}.py |" in line]
+        assert row.count("| ok") == (1 if script == "reward" else 2)
+
+
+@pytest.mark.parametrize("wrong", [2.1, float("nan")])
+def test_a_disagreement_ends_a_benchmark(wrong):
+    ours, theirs = ([{"step": 1, "loss": 1.0}, {"step": 2, "loss": x}] for x in (2.01, 2.0))
+    assert common.largest_gap(ours, theirs, "loss", at_most=0.01) == pytest.approx(0.005)
+    with pytest.raises(SystemExit, match="at step 2"):
+        common.largest_gap([ours[0], {"step": 2, "loss": wrong}], theirs, "loss", at_most=0.01)
 
 
 def test_the_optimality_of_a_walk():

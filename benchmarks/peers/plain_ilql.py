@@ -86,15 +86,15 @@ def main(dtype: str, start: str, batches: str, size: str, rate: str, output: str
             # The rewards are ±1, standardised over many pairs.
             loss = loss_of(net, heads, rows, reward=1.0, bf16=dtype == "bfloat16")
             loss.backward()
-            nn.utils.clip_grad_norm_(trained, 1.0)
+            norm = nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
             for k in (0, 1):
                 both = (heads[f"target_q.{k}"].parameters(), heads[f"q.{k}"].parameters())
                 for target, online in zip(*both, strict=True):
                     target.data.lerp_(online.data, ALPHA)
-            row = {"step": step, "loss": loss.item(), "step_time": time.perf_counter() - began}
-            log.write(json.dumps(row) + "\n")
+            row = {"step": step, "loss": loss.item(), "grad_norm": norm.item()}
+            log.write(json.dumps(row | {"step_time": time.perf_counter() - began}) + "\n")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,8 @@ class Recorder(TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs:
             seconds, self.start = time.perf_counter() - self.start, time.perf_counter()
-            self.rows.append(
-                {"step": len(self.rows) + 1, "loss": logs["loss"], "step_time": seconds}
-            )
+            row = {"step": len(self.rows) + 1, "step_time": seconds}
+            self.rows.append(row | {name: float(logs[name]) for name in ("loss", "grad_norm")})
 
 
 def as_tokens(sequence: dict[str, Any]) -> dict[str, list[int]]:
