@@ -78,10 +78,8 @@ def main(
     if name == "dpo":
         nets["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     recorder = Recorder()
-    dataset = Dataset.from_list(rows)
-    trainer(
-        **nets, args=config, train_dataset=dataset, processing_class=tokenizer, callbacks=[recorder]
-    ).train()
+    data = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+    trainer(**nets, **data, args=config, callbacks=[recorder]).train()
     lines = "".join(json.dumps(row) + "\n" for row in recorder.rows)
     Path(output, "metrics.jsonl").write_text(lines, encoding="utf-8")
 

@@ -43,6 +43,10 @@ class Record:
     tools: list[Any] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's own
 
+    @property
+    def is_conversation(self) -> bool:
+        return self.form not in ("text", "strings")
+
 
 @dataclass
 class Columns:
@@ -251,7 +255,7 @@ def recognise(row: dict[str, Any]) -> Record:
             f"no layout has the columns {', '.join(row)[:200]}. Expected one of: {EXPECTED}. "
             "Map yours with --rename_columns OLD=NEW"
         )
-    if record.form not in ("text", "strings"):
+    if record.is_conversation:
         system = text_of(row.get("system"))
         if system.strip() and not any(turn["role"] == "system" for turn in record.turns):
             record.turns.insert(0, {"role": "system", "content": system})

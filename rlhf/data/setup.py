@@ -50,11 +50,11 @@ def native_form(rows: Rows, columns: Columns) -> str | None:
     """The form of the first conversation among the first rows. One template serves a whole run."""
     for _, row in itertools.islice(rows.read(), 1000):
         try:
-            form = recognise(columns.rename(row)).form
+            record = recognise(columns.rename(row))
         except (Skip, UserError):  # the full pass counts or reports it, with its place
             continue
-        if form not in ("text", "strings"):
-            return form
+        if record.is_conversation:
+            return record.form
     return None
 
 

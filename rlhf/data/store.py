@@ -95,7 +95,7 @@ class Job:
                 raise UserError(f"{place}: {error}") from None
             report.used += 1
             report.cut += any(item.was_cut for item in items)
-            report.chat += record.form not in ("text", "strings")
+            report.chat += record.is_conversation
             report.glued += is_glued(record)
             for item in items:
                 sequences, rewards = [vars(s) for s in item.example.sequences], item.example.rewards

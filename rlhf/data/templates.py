@@ -162,9 +162,9 @@ class Template:
                 "Choose another --template_name"
             )
         text = whole[len(prompt) :]
-        return prompt, (
-            text.rpartition(self.end)[0] if self.end and self.end in text else text
-        ) + self.end
+        if self.end and self.end in text:
+            text = text.rpartition(self.end)[0]
+        return prompt, text + self.end
 
 
 def tools_as_text(turns: list[Turn], tools: list[Any]) -> list[Turn]:

@@ -57,9 +57,8 @@ class Source:
         transformers.logging.disable_progress_bar()
         options = {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
         for path in filter(None, (name, adapter)):
-            if (path.startswith((".", "~")) or Path(path).is_absolute()) and not Path(
-                path
-            ).is_dir():
+            is_local = path.startswith((".", "~")) or Path(path).is_absolute()
+            if is_local and not Path(path).is_dir():
                 raise UserError(f"there is no model folder {path}. Give a folder or a hub name.")
         source = Source(name, name, adapter, options)
         if config := source.file("adapter_config.json", name):

@@ -111,9 +111,8 @@ def wrap(model: Trunk) -> nn.Module:
 
     def rehearse(module: nn.Module) -> None:
         outputs = tree_leaves(module(model.collate([])))
-        torch.stack(
-            [x.sum() for x in outputs if x is not None and x.requires_grad]
-        ).sum().backward()
+        sums = [x.sum() for x in outputs if x is not None and x.requires_grad]
+        torch.stack(sums).sum().backward()
 
     def add(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         work = dist.all_reduce(bucket.buffer(), async_op=True)

@@ -90,8 +90,8 @@ class Folder:
         if (found := found or self.checkpoints()) and not may_hold_result:
             raise UserError(
                 f"{self.path} holds an earlier result ({found[0].name}). "
-                "Add --resume to continue it or "
-                "--overwrite_output_dir to replace it, or give another --output_dir."
+                "Add --resume to continue it or --overwrite_output_dir to replace it, "
+                "or give another --output_dir."
             )
 
     def sign(self) -> str:
