@@ -30,7 +30,7 @@ gpu-check: $(VENV)/dev
 ALPACA ?= tatsu-lab/alpaca
 HH ?= Anthropic/hh-rlhf
 IMDB ?= stanfordnlp/imdb
-REVIEWS ?= cornell-movie-review-data/rotten_tomatoes
+REVIEWS ?= $(IMDB)
 
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
