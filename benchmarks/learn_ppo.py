@@ -2,12 +2,12 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import common
 from benchmarks.jobs import ppo_job
+from rlhf.pretrained.source import read_json
 
 STEPS, SEEDS = 30, (0, 1, 2)  # the recipe was tuned on seeds from 10 up
 RECIPE = common.ROOT / "recipes/ppo_sentiment.toml"
@@ -33,13 +33,8 @@ def run_all(imdb: str, work: Path, reuse: bool) -> dict[str, list[Path]]:
                 job.script, folder, config=RECIPE, train_file=rows, seed=seed, num_eval_prompts=8
             )
     if folder := due("GRPO example, one seed", "grpo-0"):
-        flags: dict[str, Any] = job.flags | {
-            "seed": 0,
-            "batch_size": 8,
-            "group_size": 4,
-            "ppo_epochs": 2,
-        }
-        common.train("examples.train_grpo", folder, **flags)
+        changes = {"seed": 0, "batch_size": 8, "group_size": 4, "ppo_epochs": 2}
+        common.train("examples.train_grpo", folder, **job.flags | changes)
     return folders
 
 
@@ -55,6 +50,8 @@ def main() -> None:
             np.array([[r[k] for r in log] for log in logs])
             for k in ("env/reward_mean", "objective/kl")
         )
+        if (settings := folders[0] / "args.json").exists():  # our log has the baseline taken off
+            reward += read_json(settings).get("reward_baseline", 0)
         objective = reward - 0.2 * kl
         final = objective[:, -5:].mean(1)
         each = ", ".join(f"{x:.1f}" for x in final)

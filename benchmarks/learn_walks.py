@@ -61,21 +61,10 @@ def learn(graph: Graph, rows: list[dict[str, Any]], work: Path, seed: int) -> li
         "train_file": common.write_rows(work / "walks.jsonl", rows),
     }
     flags |= {"max_steps": 200, "batch_size": 100, "learning_rate": 2e-4, "tau": 0.8, "alpha": 0.1}
-    flags |= {
-        "steps_for_target_q_sync": 5,
-        "top_k": 10,
-        "max_new_tokens": LONGEST - 1,
-        "seed": seed,
-    }
-    flags |= {
-        "eval_prompts_file": common.write_rows(work / "starts.jsonl", starts),
-        "decode_beta": list(BETAS),
-    }
-    flags |= {
-        "reward_fn": f"{__file__}:optimality",
-        "validation_split_percentage": 0,
-        "sampling_batch_size": 200,
-    }
+    flags |= {"steps_for_target_q_sync": 5, "seed": seed, "validation_split_percentage": 0}
+    flags |= {"eval_prompts_file": common.write_rows(work / "starts.jsonl", starts)}
+    flags |= {"top_k": 10, "max_new_tokens": LONGEST - 1, "decode_beta": list(BETAS)}
+    flags |= {"reward_fn": f"{__file__}:optimality", "sampling_batch_size": 200}
     common.train("train_ilql", work / "run", **flags)
     return [common.read_log(work / "run")[-1][f"eval/reward@beta={beta}"] for beta in BETAS]
 
