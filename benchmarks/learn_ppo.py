@@ -25,6 +25,8 @@ def run_all(imdb: str, work: Path, reuse: bool) -> dict[str, list[Path]]:
         job = ppo_job(imdb, work, STEPS, seed)
         if folder := due("TRL 0.9.6", f"trl-{seed}"):
             common.execute([*job.peer, folder], common.TUNED)
+        if folder := due("TRL, sampling without dropout", f"trl-eval-{seed}"):
+            common.execute([*job.peer, folder, "--no-dropout"], common.TUNED)
         if folder := due("ours, same settings", f"ours-{seed}"):
             common.train(job.script, folder, **job.flags)
         if folder := due("ours, ppo_sentiment.toml", f"tuned-{seed}"):
@@ -60,7 +62,7 @@ def main() -> None:
         )
         if len(folders) > 1:
             for axis, curves in zip(axes, (reward, kl, objective), strict=True):
-                colour, steps = ("grey", "C0", "C1")[i], range(1, STEPS + 1)
+                colour, steps = ("silver", "black", "C0", "C1")[i], range(1, STEPS + 1)
                 axis.plot(steps, curves.mean(0), color=colour, label=label)
                 axis.fill_between(
                     steps, curves.min(0), curves.max(0), color=colour, alpha=0.15, linewidth=0

@@ -1,6 +1,6 @@
 """The sentiment job under TRL 0.9.6, the last release with this PPO. Runs in its own environment.
 
-python trl_ppo.py DTYPE PROMPTS.jsonl STEPS SEED OUTPUT_DIR
+python trl_ppo.py DTYPE PROMPTS.jsonl STEPS SEED OUTPUT_DIR [--no-dropout]
 """
 
 import json
@@ -18,7 +18,9 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOGGED = ["objective/kl", "objective/entropy", "ppo/loss/policy", "ppo/loss/value"]
 
 
-def main(dtype: str, prompts_file: Path, steps: int, seed: int, output_dir: Path) -> None:
+def main(
+    dtype: str, prompts_file: Path, steps: int, seed: int, output_dir: Path, dropout: bool = True
+) -> None:
     bf16 = dtype == "bfloat16"
     prompts = [json.loads(line)["prompt"] for line in prompts_file.open(encoding="utf-8")]
     random.Random(seed).shuffle(prompts)
@@ -46,6 +48,8 @@ def main(dtype: str, prompts_file: Path, steps: int, seed: int, output_dir: Path
             start = time.perf_counter()
             texts = prompts[32 * step : 32 * (step + 1)]
             queries = [torch.tensor(tokenizer.encode(text)) for text in texts]
+            if not dropout:  # TRL's step leaves the policy in train(), so it samples with dropout
+                policy.eval()
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
                 answers = trainer.generate(
                     queries,
@@ -68,4 +72,5 @@ def main(dtype: str, prompts_file: Path, steps: int, seed: int, output_dir: Path
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5]))
+    dtype, prompts, steps, seed, output, *rest = sys.argv[1:]
+    main(dtype, Path(prompts), int(steps), int(seed), Path(output), "--no-dropout" not in rest)
