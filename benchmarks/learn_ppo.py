@@ -27,7 +27,10 @@ def run_all(imdb: str, work: Path, reuse: bool) -> dict[str, list[Path]]:
             common.execute([*job.peer, folder], common.TUNED)
         if folder := due("TRL, sampling without dropout", f"trl-eval-{seed}"):
             common.execute([*job.peer, folder, "--no-dropout"], common.TUNED)
-        if folder := due("ours, same settings", f"ours-{seed}"):
+        if folder := due("ours, as TRL: no clipping", f"unclipped-{seed}"):
+            # TRL keeps its parameters in an iterator, which its first clipping uses up.
+            common.train(job.script, folder, max_grad_norm=0, **job.flags)
+        if folder := due("ours, clipping gradients", f"ours-{seed}"):
             common.train(job.script, folder, **job.flags)
         if folder := due("ours, ppo_sentiment.toml", f"tuned-{seed}"):
             rows = job.flags["train_file"]
@@ -62,14 +65,14 @@ def main() -> None:
         )
         if len(folders) > 1:
             for axis, curves in zip(axes, (reward, kl, objective), strict=True):
-                colour, steps = ("silver", "black", "C0", "C1")[i], range(1, STEPS + 1)
+                colour, steps = ("silver", "black", "C0", "C2", "C1")[i], range(1, STEPS + 1)
                 axis.plot(steps, curves.mean(0), color=colour, label=label)
                 axis.fill_between(
                     steps, curves.min(0), curves.max(0), color=colour, alpha=0.15, linewidth=0
                 )
     for axis, title in zip(axes, ("reward", "KL from the start", "reward − 0.2·KL"), strict=True):
         axis.set(title=title, xlabel="batch of 32 rollouts")
-    axes[0].legend(loc="lower right", fontsize=9)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(common.ROOT / "docs/images/ppo.png")
     common.table(["last five batches", "reward", "KL", "objective", "by seed"], rows)
 
