@@ -16,8 +16,8 @@ from rlhf.pretrained.source import Source, loading, read_json, write_json
 
 PREFIX = "base_model.model."
 WEIGHTS = "adapter_model.safetensors"
-# Any other setting that is switched on is a feature that we lack.
 LM_HEADS = (f"{PREFIX}lm_head.", f"{PREFIX}embed_out.")
+# Any other setting that is switched on is a feature that we lack.
 UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "target_modules"),
     *("modules_to_save", "base_model_name_or_path", "fan_in_fan_out", "inference_mode"),

@@ -31,6 +31,9 @@ HEADS = "heads.safetensors"
 def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) -> Policy:
     """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling."""
     source, device = Source.of(args), choose_device(args)
+    dtype = choose_dtype(args, device)
+    if dtype == torch.bfloat16 and not bf16_is_fast(device):
+        notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
     net, missing = read_net(args, source, False, device)
     grown = grow_vocabulary(net, tokenizer)
     if source.adapter:
@@ -42,14 +45,12 @@ def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) 
         choose_trained(net, args, source, grown)
     else:
         if source.adapter and not (args.load_in_8bit or args.load_in_4bit):
-            adapters.merge_adapter(net, choose_dtype(args, device))
+            adapters.merge_adapter(net, dtype)
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
-    policy = Policy(net, choose_dtype(args, device), getattr(args, "fused_logprobs", True))
-    if policy.dtype == torch.bfloat16 and not bf16_is_fast(device):
-        notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
+    policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
     settle(policy)
     if not probe.is_causal(policy):
         raise UserError(

@@ -87,7 +87,8 @@ class Folder:
             ) from None
         replaced = (*MODEL_FILES, "metrics.jsonl", "samples.jsonl")
         found = [path for name in replaced for path in self.path.glob(name) if path.stat().st_size]
-        if (found := found or self.checkpoints()) and not may_hold_result:
+        found += self.checkpoints()
+        if found and not may_hold_result:
             raise UserError(
                 f"{self.path} holds an earlier result ({found[0].name}). "
                 "Add --resume to continue it or --overwrite_output_dir to replace it, "
