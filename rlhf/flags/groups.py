@@ -180,7 +180,7 @@ class OptimizerFlags(Flags):
             raise UserError(f"--batch_size is {self.batch_size}, but --per_device_train_batch_size "
                             f"× accumulation × ranks is {product}. Give only one of them.")
         if self.gradient_accumulation_steps > 1 and self.batch_size != product:
-            notice("--gradient_accumulation_steps does not multiply or split a given --batch_size. "
+            notice("--gradient_accumulation_steps does not multiply a given --batch_size. "
                    "To save memory, lower --micro_batch_tokens.")
         if self.batch_size < world_size():
             notice(f"a step has {self.batch_size} rows for {world_size()} ranks, so some will idle")

@@ -134,20 +134,30 @@ def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:
     return vars(parser.parse_args(spelt))
 
 
+def read_entry(parser: Parser, key: str, values: list[Any]) -> dict[str, Any]:
+    """One value at a time, joined to its key, so that one such as "---" is not taken for a flag."""
+    words = [f"--{key}={value}" for value in values] or [f"--{key}"]
+    [(name, setting)] = read_words(parser, words[:1]).items()
+    for word in words[1:]:
+        if not isinstance(setting, list):
+            raise UserError(f"{key} takes one value. Do not give it a list.")
+        setting += read_words(parser, [word])[name]
+    return {name: setting}
+
+
 def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read --config {path}: {error}. Give a TOML file.") from None
-    words = []
+    settings: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             raise UserError(f"{path} has a table [{key}]. Write every flag at the top level.")
-        words += [f"--{key}", *map(str, value)] if isinstance(value, list) else [f"--{key}={value}"]
-    try:
-        settings = read_words(parser, words)
-    except UserError as error:
-        raise UserError(f"in {path}: {error}") from None
+        try:
+            settings |= read_entry(parser, key, value if isinstance(value, list) else [value])
+        except UserError as error:
+            raise UserError(f"in {path}: {error}") from None
     for name, (_, rules) in declared(cls).items():
         if rules.get("path") and settings.get(name):
             file = settings[name].rsplit(":", 1)[0]

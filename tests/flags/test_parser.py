@@ -1,4 +1,5 @@
 import importlib.util
+import json
 
 import pytest
 
@@ -110,6 +111,18 @@ def test_paths_in_a_config(tmp_path, monkeypatch):
     (tmp_path / "a.toml").write_text(text, encoding="utf-8")
     args = flags(f"--config {tmp_path}/a.toml")
     assert (args.train_file, args.output_dir) == (f"{tmp_path}/part-*.jsonl", "/elsewhere/out")
+
+
+@pytest.mark.parametrize("stops", [[], ["---"], ["-x", "--seed", "a=b", "\n\n"]])
+def test_a_list_in_a_config_may_hold_any_text(tmp_path, stops):
+    (tmp_path / "a.toml").write_text(f"stop_sequences = {json.dumps(stops)}", encoding="utf-8")
+    assert flags(f"{BASE} --config {tmp_path}/a.toml").stop_sequences == stops
+
+
+def test_a_list_for_a_single_value_is_refused(tmp_path):
+    (tmp_path / "a.toml").write_text("seed = [1, 2]", encoding="utf-8")
+    with pytest.raises(UserError, match="a.toml: seed takes one value"):
+        flags(f"{BASE} --config {tmp_path}/a.toml")
 
 
 def test_a_setting_without_effect_is_named(tmp_path, capsys):
