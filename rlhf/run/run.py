@@ -20,7 +20,7 @@ from rlhf.flags.groups import GenerativeFlags, TrainingFlags, world_size
 from rlhf.messages import UserError, is_main_rank, notice, say
 from rlhf.model import Trunk
 from rlhf.pretrained.load import choose_device
-from rlhf.pretrained.source import Source, read_json, write_json
+from rlhf.pretrained.source import CARD, Source, read_json, write_json
 from rlhf.pretrained.speedups import add_embedding_rows_in_place
 from rlhf.run import distributed, settings
 from rlhf.run.distributed import gather, rank, together
@@ -72,6 +72,12 @@ class Run:
             stored = read_json(record) if record.exists() else {}
             settings.check_unchanged(
                 stored.get("run", {}) | {"settings": stored}, args, self.data, folder.path
+            )
+        card = read_json(folder.path / CARD) if (folder.path / CARD).exists() else {}
+        if card.get("steps", 0) > self.total_steps:  # it can be newer than every checkpoint
+            raise UserError(
+                f"resuming would replace the model of {card['steps']} steps in {folder.path} with "
+                f"one of {self.total_steps}. Raise --max_steps, or give another --output_dir."
             )
         return checkpoint
 

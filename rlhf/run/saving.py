@@ -68,7 +68,8 @@ class Saver:
 
     def final_model(self) -> None:
         """Rank 0's. Under `--merge_lora`, the adapter stays until the merged model is whole."""
+        card = self.card() | {"steps": self.data.total_steps}
         for save in [save_model, save_merged] if self.args.merge_lora else [save_model]:
             with self.folder.writing() as aside:
-                save(self.model, self.data.tokenizer, self.card(), self.args, aside)
+                save(self.model, self.data.tokenizer, card, self.args, aside)
             self.folder.publish_model()

@@ -218,3 +218,12 @@ def test_a_model_with_several_chat_templates_can_be_replaced(train, tmp_path):
     model = tiny.save(tmp_path / "model", tok=tokenizer)
     folder = train("sft", model=model, use_peft=True, merge_lora=True, template_name="none")
     assert set(hf.AutoTokenizer.from_pretrained(folder).chat_template) == {"default", "rag"}
+
+
+def test_an_old_checkpoint_does_not_replace_a_model_that_trained_longer(train):
+    folder = train("sft", max_steps=2, save_steps=2)
+    train("sft", folder, resume=True, max_steps=5, save_steps=0)
+    before = {path: path.read_bytes() for path in folder.glob("*.*") if path.is_file()}
+    with pytest.raises(UserError, match="the model of 5 steps .* with one of 3"):
+        train("sft", folder, resume=True, max_steps=3)
+    assert all(path.read_bytes() == content for path, content in before.items())
