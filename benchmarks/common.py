@@ -20,6 +20,7 @@ from rlhf.pretrained.load import bf16_is_fast
 ROOT = Path(__file__).parent.parent
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+JUDGED = {"reward_model_name_or_path": JUDGE, "reward_label": "POSITIVE", "reward_input": "text"}
 # The faster type on this CPU. Where bf16 is emulated, a race in it would only time the emulation.
 DTYPE = "bfloat16" if bf16_is_fast(torch.device("cpu")) else "float32"
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024

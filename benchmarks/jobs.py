@@ -18,9 +18,7 @@ from rlhf.flags import parse
 PEER_SCRIPTS = Path(__file__).parent / "peers"
 SENTIMENT = {  # peers/trl_ppo.py states the same in TRL's terms
     "model_name_or_path": DISTILGPT2,
-    "reward_model_name_or_path": JUDGE,
-    "reward_label": "POSITIVE",
-    "reward_input": "text",
+    **common.JUDGED,
     "batch_size": 32,
     "mini_batch_size": 16,
     "max_new_tokens": 24,

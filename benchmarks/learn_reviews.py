@@ -28,9 +28,7 @@ FLAGS: dict[str, Any] = {
     "decode_beta": list(BETAS),
     "max_new_tokens": 8,
     "sampling_batch_size": 96,
-    "reward_model_name_or_path": common.JUDGE,
-    "reward_label": "POSITIVE",
-    "reward_input": "text",
+    **common.JUDGED,
 }
 
 
