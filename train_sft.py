@@ -35,7 +35,7 @@ class Args(GenerativeFlags):
 def main(args: Args) -> None:
     data = load_data(args, "answers")
     run = Run(args, data)
-    policy = load_policy(args, data.tokenizer)
+    policy = load_policy(args, data.tokenizer, uniform_loss=True)  # a hint, for speed alone
     sampler = Sampler(args, data, policy)
     model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
 

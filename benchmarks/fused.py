@@ -18,9 +18,11 @@ from torch import Tensor
 
 from benchmarks import common
 from rlhf.logprobs import fused_logprobs
+from rlhf.uniform import uniform_logprobs
 
 CUDA = torch.cuda.is_available()
 DTYPE = getattr(torch, "bfloat16" if CUDA else common.DTYPE)
+OURS = {"ours": fused_logprobs, "uniform": uniform_logprobs}  # for any loss, and for SFT's
 GRADIENTS = ("d_hidden", "d_weight")  # each as the mean norm of its rows
 
 
@@ -40,9 +42,9 @@ def contender(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         return lambda hidden, weight, targets: linear_cross_entropy(
             hidden, weight.bfloat16(), targets
         )
-    if name == "ours":
+    if name in OURS:
         return lambda hidden, weight, targets: (
-            -fused_logprobs(hidden, weight, None, targets).logp.mean()
+            -OURS[name](hidden, weight, None, targets).logp.mean()
         )
     return torch.compile(plain) if name == "compiled" else plain
 
@@ -103,7 +105,7 @@ def main() -> None:
         "--tokens", type=int, nargs="+", default=[4096, 16384] if CUDA else [512, 2048]
     )
     parser.add_argument("--width", type=int, default=4096 if CUDA else 768)
-    parser.add_argument("--names", nargs="+", default=["ours", "plain", "compiled"])
+    parser.add_argument("--names", nargs="+", default=[*OURS, "plain", "compiled"])
     parser.add_argument("--tuned", action="store_true", help="give every case the glibc settings")
     parser.add_argument("--case", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()

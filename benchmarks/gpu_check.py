@@ -92,7 +92,7 @@ def main() -> None:
     if tests.returncode:
         print(tests.stdout[-6000:], file=sys.stderr)
 
-    names = ["ours", "plain"] if tiny else ["ours", "plain", "compiled"]
+    names = ["ours", "plain"] if tiny else [*fused.OURS, "plain", "compiled"]
     sizes = ([16], [500], 16) if tiny else ([8192], [50_000, 128_000], 2048)
     cases = fused.compare(names, *sizes, tuned=False)
     plain = {case[0]: case[-1] for case in cases if case[2] == "plain"}

@@ -135,7 +135,11 @@ class Tiling(NamedTuple):
     columns: int = 2048
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
-    keep: int = 2**25  # a call of at most `rows` tokens and so many logits keeps them for backward
+    keep: int = 2**25  # logits
+
+    def keeps(self, tokens: int, vocabulary: int) -> bool:
+        """Whether a call is small enough to keep its tiles for backward."""
+        return tokens <= self.rows and tokens * vocabulary <= self.keep
 
 
 def slices(length: int, size: int) -> list[slice]:
@@ -152,6 +156,16 @@ def rows_with_gradient(terms: Tensor) -> Tensor | slice:
     return idle.argsort(stable=True)[:count] if count < len(idle) else slice(None)
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = False) -> None:
+    """total += a @ b. The `first` product overwrites it, which spares a pass of zeros."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=0 if first else 1)
+    elif first:
+        total.copy_(a @ b)
+    else:
+        total.add_(a @ b)
+
+
 class Fused(torch.autograd.Function):
     """(hidden, weight, bias) → (picked logit, logsumexp, expected logit), each [N]."""
 
@@ -162,7 +176,6 @@ class Fused(torch.autograd.Function):
         wide = torch.promote_types(hidden.dtype, torch.float32)
         parts = hidden.new_zeros(len(blocks), 3, len(hidden), dtype=wide)
         ctx.kept = {}  # a block's first column → its tile, if that holds every row
-        keep = len(hidden) <= tiling.rows and len(hidden) * len(weight) <= tiling.keep
         with torch.autocast(hidden.device.type, enabled=False):
             for part, columns in zip(parts, blocks, strict=True):
                 w = weight[columns].to(hidden.dtype)  # no whole copy of the weight is ever made
@@ -170,7 +183,7 @@ class Fused(torch.autograd.Function):
                 for rows in slices(len(hidden), tiling.rows):
                     tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
                     tiling.forward(tile, local, transform, entropy, part[:, rows])
-                    if keep:
+                    if tiling.keeps(len(hidden), len(weight)):
                         ctx.kept[columns.start] = tile
         logsumexp = parts[:, 1].logsumexp(0)
         mean = (torch.exp(parts[:, 1] - logsumexp) * parts[:, 2]).sum(0)
@@ -208,10 +221,9 @@ class Fused(torch.autograd.Function):
                     tile = F.linear(hidden[rows], w, b) if kept is None else kept[live]
                     local = targets[rows] - columns.start
                     tiling.backward(tile, local, ctx.transform, entropy, terms[:, rows])
-                    d_hidden[rows].add_(tile @ w)
-                    if d_weight is not None:  # the first write spares a pass of zeros
-                        write = d_weight[columns].add_ if rows.start else d_weight[columns].copy_
-                        write(tile.T @ hidden[rows])
+                    add_product(d_hidden[rows], tile, w)
+                    if d_weight is not None:
+                        add_product(d_weight[columns], tile.T, hidden[rows], first=not rows.start)
                     if d_bias is not None:
                         d_bias[columns].add_(tile.sum(0, dtype=wide))
         d_all_hidden[live] = d_hidden

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf import logprobs
-from tests import running
+from tests import running, test_uniform
 from tests.test_attention import compare_with_each_sequence_alone
 from tests.test_logprobs import compare_with_autograd
 
@@ -25,6 +25,13 @@ def test_triton_is_chosen():
 def test_kernels_match_autograd(seed, dtype):
     tiling = logprobs.choose_tiling(GPU)._replace(rows=500, columns=5000)
     compare_with_autograd(seed, tiling, dtype, GPU, size=150)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("loss", test_uniform.LOSSES.values(), ids=test_uniform.LOSSES)
+def test_the_uniform_form_matches_autograd(loss, bf16):
+    tiling = logprobs.choose_tiling(GPU)._replace(rows=500, columns=5000)
+    test_uniform.compare_with_autograd(1, loss, tiling, bf16, "cuda", size=150)
 
 
 def test_offsets_past_int32():

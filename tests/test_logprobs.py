@@ -10,6 +10,11 @@ from rlhf.heads import ILQLHeads
 from rlhf.logprobs import Tiling, Transform, fused_logprobs, plain_logprobs
 
 
+def count_flops():
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    return FlopCounterMode(display=False, custom_mapping=in_place)
+
+
 def compare_with_autograd(seed, tiling, dtype=torch.float32, device="cpu", size=1):
     """A random case: ragged tiles, bias, scale, cap, temperature, and a weight for each output."""
     rng = random.Random(seed)
@@ -69,7 +74,7 @@ def test_the_arithmetic_of_a_call(keep, products, n_live):
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in [(100, 8), (40, 8)]]
     inputs, upstream = (*leaves, None, torch.arange(100) % 40), 1.0 * (torch.randperm(100) < n_live)
-    with FlopCounterMode(display=False) as counter:
+    with count_flops() as counter:
         logp = fused_logprobs(*inputs, tiling=Tiling(columns=16, keep=keep)).logp
         grads = torch.autograd.grad(logp, leaves, upstream)
     assert counter.get_total_flops() == 2 * 8 * 40 * (100 + (products - 1) * n_live)

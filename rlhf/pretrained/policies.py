@@ -24,12 +24,18 @@ from rlhf.pretrained.load import (
     settle,
 )
 from rlhf.pretrained.source import Source
+from rlhf.uniform import uniform_logprobs
 
 HEADS = "heads.safetensors"
 
 
-def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) -> Policy:
-    """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling."""
+def load_policy(
+    args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True, uniform_loss: bool = False
+) -> Policy:
+    """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling.
+
+    `uniform_loss` says that every token will count alike. It changes only the speed.
+    """
     source, device = Source.of(args), choose_device(args)
     dtype = choose_dtype(args, device)
     if dtype == torch.bfloat16 and not bf16_is_fast(device):
@@ -50,7 +56,10 @@ def load_policy(args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True) 
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
-    policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
+    fused = getattr(args, "fused_logprobs", True)
+    policy = Policy(net, dtype, fused)
+    if fused and uniform_loss:
+        policy.logprobs = uniform_logprobs
     settle(policy)
     if not probe.is_causal(policy):
         raise UserError(
