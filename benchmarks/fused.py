@@ -69,7 +69,7 @@ def measure(name: str, tokens: int, vocabulary: int, width: int) -> dict[str, fl
         loss.backward()
         losses.append(loss.detach())
 
-    seconds = common.race({name: step}, repeats=10 if CUDA else 3)[name]
+    seconds = common.race({name: step}, repeats=10)[name]
     result = {"seconds": seconds, "gb": (peak_bytes() - before) / 1e9, "loss": losses[0].item()}
     for key, x in zip(GRADIENTS, (hidden, weight), strict=True):
         result[key] = torch.as_tensor(x.grad).float().norm(dim=1).mean().item()

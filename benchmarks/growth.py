@@ -4,12 +4,15 @@ import random
 import statistics
 import sys
 import time
+from collections import defaultdict
 from typing import Any
 
 from benchmarks import common
 from benchmarks.jobs import matrix_sizes
 
 LAYERS = 6  # of distilgpt2
+STEPS = {(20, 100): 6, (200, 100): 3, (2, 1000): 6}  # (rows, tokens in each) → steps in a run
+ROUNDS = 3  # the cases take turns, as a machine's speed drifts
 
 
 def main() -> None:
@@ -17,17 +20,17 @@ def main() -> None:
     blocks, hidden, vocabulary = matrix_sizes(common.DISTILGPT2)
     flags: dict[str, Any] = {"model_name_or_path": common.DISTILGPT2, "micro_batch_tokens": 1024}
     flags |= {"validation_split_percentage": 0, "num_eval_prompts": 0, "device": "cpu"}
-    for size, length, steps in ((20, 100, 6), (200, 100, 3), (2, 1000, 6)):
-        texts = (
-            "".join(rng.choices([" cat", " sat", " on", " it"], k=length - 1)) for _ in range(size)
-        )
-        flags |= {
-            "train_file": common.write_rows(work / "growth.jsonl", [{"text": t} for t in texts])
-        }
+    times: dict[tuple[int, int], list[float]] = defaultdict(list)
+    peaks: dict[tuple[int, int], float] = defaultdict(float)
+    for (size, length), steps in [*STEPS.items()] * ROUNDS:
+        words = (rng.choices([" cat", " sat", " on", " it"], k=length - 1) for _ in range(size))
+        texts = [{"text": "".join(row)} for row in words]
+        flags["train_file"] = common.write_rows(work / "growth.jsonl", texts)
         peak = common.train("train_sft", work / "growth", batch_size=size, max_steps=steps, **flags)
-        seconds = statistics.median(
-            row["step_time"] for row in common.read_steps(work / "growth")[1:]
-        )
+        peaks[size, length] = max(peaks[size, length], peak)
+        times[size, length] += [row["step_time"] for row in common.read_steps(work / "growth")[1:]]
+    for (size, length), peak in peaks.items():
+        seconds = statistics.median(times[size, length])
         attention = LAYERS * hidden * length / (blocks + hidden * vocabulary)
         rows.append(
             [size, length, seconds, round(1e6 * seconds / size / length), f"{attention:.0%}", peak]
