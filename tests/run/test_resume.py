@@ -168,7 +168,10 @@ def test_a_failed_merge_keeps_the_adapter(train, tmp_path, monkeypatch):
     running.assert_identical(tmp_path / "out", train("sft", use_peft=True))
 
 
-def test_a_signal_does_not_break_the_final_save(train, monkeypatch):
+def test_a_signal_does_not_break_the_final_save(train, monkeypatch, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     save = saving.save_model
     monkeypatch.setattr(
         saving, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
