@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf import versions
 from rlhf.lora import is_linear
 from rlhf.memory import recycled_like
 from rlhf.model import Policy
@@ -113,13 +114,14 @@ def generate(
     ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=policy.device)
     mask = ids.new_tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
     cache = DynamicCache(config=policy.net.config)
+    keyword = versions.cache_keyword(policy.net.base_model) or "cache"
     takes_positions = "position_ids" in inspect.signature(policy.net.base_model.forward).parameters
     completions = [Completion() for _ in prompts]
     active = [(c, np.random.RandomState(seed)) for c, seed in zip(completions, seeds, strict=True)]
 
     with cast_once(policy):
         for n in range(1, sampling.max_new_tokens + 1):
-            inputs = {"input_ids": ids, "attention_mask": mask, "cache": cache, "use_cache": True}
+            inputs = {"input_ids": ids, "attention_mask": mask, keyword: cache, "use_cache": True}
             if takes_positions:
                 inputs["position_ids"] = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
             logits, hidden = policy.next_token(inputs)

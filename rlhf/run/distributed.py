@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+from rlhf import versions
 from rlhf.batch import Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
@@ -125,9 +126,9 @@ def wrap(model: Trunk) -> nn.Module:
     ddp = DistributedDataParallel(
         model,
         init_sync=False,
-        forward_sync_buffers=False,
         gradient_as_bucket_view=True,
         find_unused_parameters=unused,
+        **versions.no_buffer_sync(),
     )
     ddp.register_comm_hook(None, add)
     # DDP rearranges its buckets after one backward, which changes the order of sums. With that

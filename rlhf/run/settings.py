@@ -1,18 +1,16 @@
 """The record of a run's settings, and the check that a resumed run is still the same run."""
 
-import importlib.metadata
 import os
-import platform
 import sys
 from pathlib import Path
 from typing import Any
 
+from rlhf import versions
 from rlhf.data import Data
 from rlhf.flags.groups import TrainingFlags, world_size
 from rlhf.flags.parser import declared
 from rlhf.messages import UserError, notice
 
-LIBRARIES = ("torch", "transformers", "datasets", "numpy")
 # These shape only the evaluation's samples, unless the script trains on samples.
 SAMPLING_GROUPS = ("SamplingFlags", "RewardFlags")
 
@@ -30,9 +28,8 @@ def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
 def record(args: TrainingFlags, data: Data) -> dict[str, Any]:
     """What goes in args.json."""
     run = identity(args, data)
-    versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
-    versions["python"] = platform.python_version()
-    return run.pop("settings") | {"run": run | {"ranks": world_size()}, "versions": versions}
+    about = {"run": run | {"ranks": world_size()}, "versions": versions.installed()}
+    return about["run"].pop("settings") | about
 
 
 def same(old: Any, new: Any) -> bool:
