@@ -5,7 +5,7 @@ A subclass that only changes a default keeps the flag's help and checks.
 
 import importlib.util
 import os
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from rlhf.messages import UserError, notice
@@ -63,14 +63,21 @@ class ModelFlags(Flags):
     load_in_4bit: bool = flag(False, "the same, to NF4")
     trust_remote_code: bool = flag(False, "run the model's own code", harmless=True)
     cache_dir: str | None = flag(None, "for downloads and tokenized data", harmless=True)
-    template_name: str = flag("auto", "auto, none, alpaca, vicuna, hh, zephyr, chatml or a Jinja "
-                              "file", path=True, harmless=True)
+    template_name: str = flag("auto", "auto, model, none, alpaca, vicuna, hh, zephyr, chatml or a "
+                              "Jinja file", path=True, harmless=True)
     max_length: int | None = flag(1024, "tokens in prompt + answer", at_least=2)
     max_prompt_length: int | None = flag(None, "tokens that a cut prompt keeps; if unset, half of "
                                          "--max_length", aliases=["max_source_length"], at_least=1)
     rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names", commas=True,
                                      harmless=True)
     seed: int = flag(0, "decides the split, the batches and the samples", at_least=0, below=2**32)
+    # Later flags are keyword-only, so that the first release's keep their positions.
+    _: KW_ONLY
+    revision: str | None = flag(None, "the model's branch, tag or commit on the hub")
+    encoding: str | None = flag(None, "of text files, such as cp1250; if unset, UTF-8 or a guess",
+                                harmless=True)
+    chat_template_kwargs: str | None = flag(None, 'a JSON object for the chat template, such as '
+                                            '{"enable_thinking": false}', harmless=True)
 
     def check(self) -> None:
         super().check()
@@ -102,6 +109,9 @@ class TuningFlags(ModelFlags):
     gradient_checkpointing: bool = flag(False, "recompute each block in backward, to save memory",
                                         harmless=True)
     fused_logprobs: bool = flag(True, "false: plain logits", harmless=True)
+    _: KW_ONLY
+    ignore_router_loss: bool = flag(False, "train a mixture of experts without the auxiliary loss "
+                                    "that its config asks for", harmless=True)
 
     def check(self) -> None:
         super().check()

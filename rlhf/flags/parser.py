@@ -56,7 +56,7 @@ def declared(cls: type) -> dict[str, tuple[type, dict[str, Any]]]:
     found: dict[str, tuple[type, dict[str, Any]]] = {}
     for base in reversed(cls.__mro__):
         for name in inspect.get_annotations(base):
-            if name != "given" and dataclasses.is_dataclass(base):
+            if name not in ("given", "_") and dataclasses.is_dataclass(base):
                 rules = dict(base.__dataclass_fields__[name].metadata)
                 group, inherited = found.get(name, (base, {}))
                 found[name] = (group, inherited | rules)
