@@ -18,11 +18,10 @@ from torch import Tensor
 
 from benchmarks import common
 from rlhf.logprobs import fused_logprobs
-from rlhf.uniform import uniform_logprobs
 
 CUDA = torch.cuda.is_available()
 DTYPE = getattr(torch, "bfloat16" if CUDA else common.DTYPE)
-OURS = {"ours": fused_logprobs, "uniform": uniform_logprobs}  # for any loss, and for SFT's
+OURS = {"ours": fused_logprobs}
 GRADIENTS = ("d_hidden", "d_weight")  # each as the mean norm of its rows
 
 

@@ -2,7 +2,7 @@
 
 `plain_logprobs` says what it computes. `fused_logprobs` computes the same, one tile of logits at
 a time: forward reduces each row of a tile to three numbers, and backward turns the tile into its
-own gradient. Unless the logits are few, backward makes each tile again rather than keep it.
+own gradient. Tiles are kept for backward up to a memory budget, and made again beyond it.
 
 PyTorch does the matrix products. The row-wise work on a tile is done by `tile_forward` and
 `tile_backward` here, or on CUDA by their twins in `kernels.py`.
@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.memory import recycled_like
+from rlhf.speed.memory import recycled_like
 
 LOG2_E = math.log2(math.e)  # exp2 is several times as fast as exp on some CPUs
 
@@ -60,8 +60,33 @@ def plain_logprobs(
     transform: Transform = Transform(),
     entropy: bool = False,
 ) -> LogitStats:
-    z = transform(F.linear(hidden, weight, bias))  # [N, V]: what the fused form avoids
+    z = transform(head_logits(hidden, weight, bias))  # [N, V]: what the fused form avoids
     return stats_from_logits(z, targets, entropy)
+
+
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, but accurate under autocast."""
+    center = center_of(weight, compute_dtype(hidden))
+    if center is None:
+        return F.linear(hidden, weight, bias)
+    return F.linear(hidden, weight - center, bias) + (hidden * center).sum(-1, keepdim=True)
+
+
+def center_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Roughly the head's mean row, [H]; or None if the head is not about to be rounded.
+
+    GPT-2's logits all lie near −115, where bf16 steps by 0.5. So we take this row out of the head
+    before rounding, and add its share of the logits back in fp32. Any row would keep them equal.
+    """
+    if weight.dtype == dtype:
+        return None
+    return weight.detach()[:: max(len(weight) // 1024, 1)].mean(0, dtype=torch.float32)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product would give `x` here."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
 def fused_logprobs(
@@ -73,15 +98,15 @@ def fused_logprobs(
     entropy: bool = False,
     tiling: "Tiling | None" = None,
 ) -> LogitStats:
-    """`plain_logprobs`, with memory that does not grow with tokens × vocabulary."""
-    device = hidden.device
-    if torch.is_autocast_enabled(device.type):
-        hidden = hidden.to(torch.get_autocast_dtype(device.type))
-    tiling = tiling or choose_tiling(device)
+    """`plain_logprobs`, in memory that stops growing with tokens × vocabulary at a budget."""
+    dtype, tiling = compute_dtype(hidden), tiling or choose_tiling(hidden.device)
     if not torch.is_grad_enabled():
         tiling = tiling._replace(keep=0)
-    picked, logsumexp, mean = Fused.apply(hidden, weight, bias, targets, transform, entropy, tiling)
-    return LogitStats(picked, logsumexp, logsumexp - mean if entropy else None)
+    center = None if transform.softcap else center_of(weight, dtype)  # a cap needs true logits
+    options = (transform, entropy, tiling, center)
+    picked, logsumexp, mean = Fused.apply(hidden.to(dtype), weight, bias, targets, *options)
+    shift = 0 if center is None else transform((hidden * center).sum(-1))
+    return LogitStats(picked + shift, logsumexp + shift, logsumexp - mean if entropy else None)
 
 
 def exp_minus(z: Tensor, shift: Tensor) -> Tensor:
@@ -135,11 +160,11 @@ class Tiling(NamedTuple):
     columns: int = 2048
     forward: Callable[..., None] = tile_forward
     backward: Callable[..., None] = tile_backward
-    keep: int = 2**25  # logits
+    keep: int = 2**28  # logits held for backward: 0.5 GB in bf16
 
     def keeps(self, tokens: int, vocabulary: int) -> bool:
-        """Whether a call is small enough to keep its tiles for backward."""
-        return tokens <= self.rows and tokens * vocabulary <= self.keep
+        """Whether the budget holds so many logits."""
+        return tokens * vocabulary <= self.keep
 
 
 def slices(length: int, size: int) -> list[slice]:
@@ -160,10 +185,19 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = False) -> Non
     """total += a @ b. The `first` product overwrites it, which spares a pass of zeros."""
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
+    elif total.is_cuda:  # only there can a 16-bit product keep its fp32 sum
+        torch.addmm(total, a, b, total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(a @ b)
     else:
         total.add_(a @ b)
+
+
+def rounded(weight: Tensor, center: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """weight − center in the compute type, in one pass."""
+    if center is None:
+        return weight.to(dtype)
+    return torch.sub(weight, center, out=recycled_like(weight, dtype))
 
 
 class Fused(torch.autograd.Function):
@@ -171,38 +205,39 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        hidden, weight, bias, targets, transform, entropy, tiling = inputs
+        hidden, weight, bias, targets, transform, entropy, tiling, center = inputs
         blocks = slices(len(weight), tiling.columns)
         wide = torch.promote_types(hidden.dtype, torch.float32)
         parts = hidden.new_zeros(len(blocks), 3, len(hidden), dtype=wide)
-        ctx.kept = {}  # a block's first column → its tile, if that holds every row
+        ctx.kept = {}  # a block's first column → its logits for every token
         with torch.autocast(hidden.device.type, enabled=False):
             for part, columns in zip(parts, blocks, strict=True):
-                w = weight[columns].to(hidden.dtype)  # no whole copy of the weight is ever made
+                w = rounded(weight[columns], center, hidden.dtype)  # never the whole weight at once
                 b = None if bias is None else bias[columns].to(hidden.dtype)
+                kept, local = None, targets - columns.start
+                if tiling.keeps(len(hidden), columns.start + len(w)):
+                    kept = ctx.kept[columns.start] = F.linear(hidden, w, b)
                 for rows in slices(len(hidden), tiling.rows):
-                    tile, local = F.linear(hidden[rows], w, b), targets[rows] - columns.start
-                    tiling.forward(tile, local, transform, entropy, part[:, rows])
-                    if tiling.keeps(len(hidden), len(weight)):
-                        ctx.kept[columns.start] = tile
+                    tile = F.linear(hidden[rows], w, b) if kept is None else kept[rows]
+                    tiling.forward(tile, local[rows], transform, entropy, part[:, rows])
         logsumexp = parts[:, 1].logsumexp(0)
         mean = (torch.exp(parts[:, 1] - logsumexp) * parts[:, 2]).sum(0)
 
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, bias, targets, logsumexp, mean)
+        ctx.save_for_backward(hidden, weight, bias, targets, center, logsumexp, mean)
         ctx.transform, ctx.tiling = transform, tiling
         return parts[:, 0].sum(0), logsumexp, mean
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, logsumexp, mean = ctx.saved_tensors
+        hidden, weight, bias, targets, center, logsumexp, mean = ctx.saved_tensors
         d_picked, d_lse, d_mean = (torch.zeros_like(mean) if g is None else g for g in grads)
         # ∂mean/∂z = softmax·(1 + z − mean)
         terms = torch.stack([logsumexp, d_picked, d_lse + d_mean * (1 - mean), d_mean])
         entropy, tiling, wide = grads[2] is not None, ctx.tiling, mean.dtype
 
         live = rows_with_gradient(terms[1:])
-        d_all_hidden = torch.zeros_like(hidden, dtype=wide)
+        d_all_hidden = torch.zeros_like(hidden)
         hidden, targets, terms = hidden[live], targets[live], terms[:, live].contiguous()
 
         # Sums over tiles are kept in fp32, so that the tile size does not change their error.
@@ -214,20 +249,20 @@ class Fused(torch.autograd.Function):
             d_weight.zero_()
         with torch.autocast(hidden.device.type, enabled=False):
             for columns in slices(len(weight), tiling.columns):
-                w = weight[columns].to(hidden.dtype)
+                w = rounded(weight[columns], center, hidden.dtype)
                 b = None if bias is None else bias[columns].to(hidden.dtype)
                 kept = ctx.kept.pop(columns.start, None)  # a second backward makes it again
+                kept, local = None if kept is None else kept[live], targets - columns.start
                 for rows in slices(len(hidden), tiling.rows):
-                    tile = F.linear(hidden[rows], w, b) if kept is None else kept[live]
-                    local = targets[rows] - columns.start
-                    tiling.backward(tile, local, ctx.transform, entropy, terms[:, rows])
+                    tile = F.linear(hidden[rows], w, b) if kept is None else kept[rows]
+                    tiling.backward(tile, local[rows], ctx.transform, entropy, terms[:, rows])
                     add_product(d_hidden[rows], tile, w)
                     if d_weight is not None:
                         add_product(d_weight[columns], tile.T, hidden[rows], first=not rows.start)
                     if d_bias is not None:
                         d_bias[columns].add_(tile.sum(0, dtype=wide))
-        d_all_hidden[live] = d_hidden
-        return d_all_hidden, d_weight, d_bias, None, None, None, None
+        d_all_hidden[live] = d_hidden.to(hidden.dtype)
+        return d_all_hidden, d_weight, d_bias, None, None, None, None, None
 
 
 @functools.cache
@@ -236,7 +271,14 @@ def choose_tiling(device: torch.device) -> Tiling:
     if device.type == "cpu":
         return Tiling()
     large = Tiling(rows=4096, columns=16384)
-    return checked_triton(large, device) if device.type == "cuda" else large
+    if device.type != "cuda":
+        return large
+    budget = torch.cuda.get_device_properties(device).total_memory // 16  # bytes
+    return checked_triton(large._replace(keep=budget // 2), device)
+
+
+def uses_triton(device: torch.device) -> bool:
+    return choose_tiling(device).forward is not tile_forward
 
 
 def checked_triton(fallback: Tiling, device: torch.device) -> Tiling:
@@ -249,14 +291,14 @@ def checked_triton(fallback: Tiling, device: torch.device) -> Tiling:
         inputs = [x.requires_grad_() for x in (hidden.to(dtype), *head)]
         targets = torch.tensor([0, 2048, 2999, 3000, 4999], device=device)
         with torch.enable_grad():
-            options = (transform, entropy, tiling._replace(rows=3, columns=3000))
+            options = (transform, entropy, tiling._replace(rows=3, columns=3000), None)
             outputs = torch.stack(Fused.apply(*inputs, targets, *options)[: 2 + entropy])
             return [outputs, *torch.autograd.grad(outputs, inputs, upstream)]
 
     cases = [
         (1e-4, (torch.float32, Transform(0.5, 4.0, 0.7), True)),
-        (2e-2, (torch.bfloat16, Transform(), False)),
-    ]
+        (2e-2, (torch.float16, Transform(), False)),
+    ]  # float16, which unlike bfloat16 every GPU has
     try:
         from rlhf import kernels
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rlhf import logprobs
-from tests import running, test_uniform
+from tests import running
 from tests.test_attention import compare_with_each_sequence_alone
-from tests.test_logprobs import compare_with_autograd
+from tests.test_logprobs import compare_under_autocast, compare_with_autograd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)
@@ -27,11 +27,10 @@ def test_kernels_match_autograd(seed, dtype):
     compare_with_autograd(seed, tiling, dtype, GPU, size=150)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("loss", test_uniform.LOSSES.values(), ids=test_uniform.LOSSES)
-def test_the_uniform_form_matches_autograd(loss, bf16):
-    tiling = logprobs.choose_tiling(GPU)._replace(rows=500, columns=5000)
-    test_uniform.compare_with_autograd(1, loss, tiling, bf16, "cuda", size=150)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seed", range(4))
+def test_large_logits_survive_16_bits(seed, dtype):
+    compare_under_autocast(seed, logprobs.fused_logprobs, dtype, "cuda")
 
 
 def test_offsets_past_int32():

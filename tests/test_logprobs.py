@@ -6,8 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from rlhf import logprobs
 from rlhf.heads import ILQLHeads
 from rlhf.logprobs import Tiling, Transform, fused_logprobs, plain_logprobs
+from tests import running
 
 
 def count_flops():
@@ -48,13 +50,52 @@ def compare_with_autograd(seed, tiling, dtype=torch.float32, device="cpu", size=
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(12))
 def test_values_and_gradients_match_autograd(seed, dtype):
-    compare_with_autograd(seed, Tiling(rows=3, columns=16), dtype)
+    compare_with_autograd(seed, Tiling(rows=3, columns=16, keep=0), dtype)
 
 
+@pytest.mark.parametrize("keep", [150, 10**6], ids=["some", "all"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(12))
-def test_kept_tiles_give_the_same(seed, dtype):
-    compare_with_autograd(seed, Tiling(columns=16), dtype)
+def test_kept_tiles_give_the_same(seed, dtype, keep):
+    compare_with_autograd(seed, Tiling(rows=3, columns=16, keep=keep), dtype)
+
+
+def compare_under_autocast(seed, function, dtype=torch.bfloat16, device="cpu"):
+    """A head like GPT-2's, whose mean row meets a huge feature; some inputs are frozen."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    inputs = [torch.randn(200, 16), torch.randn(3000, 16) / 3, torch.randn(3000)]
+    inputs[0][:, 0] += 300
+    inputs[1][:, 0] = -0.4 + torch.randn(3000) / 300
+    inputs, targets = inputs[: 2 + seed % 2], torch.randint(3000, (200,), device=device)
+    trained = rng.sample(range(len(inputs)), rng.randint(1, len(inputs)))
+    transform, upstream = Transform(rng.choice([1, 0.3]), 0, rng.choice([1, 0.7])), torch.randn(200)
+
+    def run(function, wide):
+        leaves = [
+            x.to(device, wide).detach().requires_grad_(i in trained) for i, x in enumerate(inputs)
+        ]
+        with torch.autocast(device, dtype, enabled=wide == torch.float32):
+            stats = function(*[*leaves, None][:3], targets, transform, True)
+        losses = [x @ upstream.to(x) for x in (stats.logp, stats.picked)]  # a policy's, a Q head's
+        grads = [
+            torch.autograd.grad(x, [leaves[i] for i in trained], retain_graph=True) for x in losses
+        ]
+        return torch.stack(stats), [*grads[0], *grads[1]]
+
+    (got, grads), (want, true_grads) = (
+        run(function, torch.float32),
+        run(plain_logprobs, torch.float64),
+    )
+    assert want[0].mean() < -30 and (got - want).square().mean(1).sqrt().max() < 0.02
+    for x, y in zip(grads, true_grads, strict=True):
+        assert (x - y).norm() <= 2e-2 * y.norm()
+
+
+@pytest.mark.parametrize("function", [fused_logprobs, plain_logprobs])
+@pytest.mark.parametrize("seed", range(8))
+def test_large_logits_survive_bf16_and_keep_their_meaning(seed, function):
+    compare_under_autocast(seed, function)
 
 
 @pytest.mark.parametrize("mask", [torch.finfo(torch.float32).min, -1e30, -1e9])
@@ -67,7 +108,7 @@ def test_a_bias_may_mask_whole_tiles(mask):
     torch.testing.assert_close(*(torch.autograd.grad(x.logp.sum(), hidden) for x in (got, want)))
 
 
-@pytest.mark.parametrize(("keep", "products"), [(100 * 40, 3), (100 * 40 - 1, 4)])
+@pytest.mark.parametrize(("keep", "products"), [(100 * 40, 3), (100 * 40 - 1, 3.2), (0, 4)])
 @pytest.mark.parametrize("n_live", [100, 64, 0])
 def test_the_arithmetic_of_a_call(keep, products, n_live):
     """Backward works only on tokens with a gradient, and makes only tiles that were not kept."""
@@ -77,7 +118,7 @@ def test_the_arithmetic_of_a_call(keep, products, n_live):
     with count_flops() as counter:
         logp = fused_logprobs(*inputs, tiling=Tiling(columns=16, keep=keep)).logp
         grads = torch.autograd.grad(logp, leaves, upstream)
-    assert counter.get_total_flops() == 2 * 8 * 40 * (100 + (products - 1) * n_live)
+    assert counter.get_total_flops() == round(2 * 8 * 40 * (100 + (products - 1) * n_live))
     want = torch.autograd.grad(plain_logprobs(*inputs).logp, leaves, upstream)
     torch.testing.assert_close(grads, want)
 
@@ -150,18 +191,20 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_memory_does_not_grow_with_tokens_times_vocabulary(training):
-    weight = torch.randn(128_000, 2, requires_grad=True)
+def test_beyond_the_budget_memory_does_not_grow_with_tokens_times_vocabulary(training):
+    weight, tiling = torch.randn(32_000, 2, requires_grad=True), Tiling(keep=2**24)
 
     def peak(n):
         with PeakBytes() as meter, torch.set_grad_enabled(training):
-            scores = fused_logprobs(torch.randn(n, 2), weight, None, torch.arange(n), entropy=True)
+            scores = fused_logprobs(
+                torch.randn(n, 2), weight, None, torch.arange(n), entropy=True, tiling=tiling
+            )
             if training:
                 (scores.logp + scores.entropy).sum().backward()
         return meter.peak
 
     small, large = peak(1024), peak(8192)
-    assert 0 < large - small < 0.01 * (8192 - 1024) * 128_000 * 4
+    assert 0 < large - small < 0.01 * (8192 - 1024) * 32_000 * 4
 
 
 def test_without_gradients_no_tile_is_kept():
@@ -171,9 +214,29 @@ def test_without_gradients_no_tile_is_kept():
     assert meter.peak < 0.2 * 256 * 64_000 * 4
 
 
-def test_no_ilql_head_holds_tokens_times_vocabulary():
+def test_no_ilql_head_holds_more_than_the_budget(monkeypatch):
+    monkeypatch.setattr(logprobs, "choose_tiling", lambda _: Tiling(keep=0))
     heads = ILQLHeads(2, 50_000, two_qs=True)
     with PeakBytes() as meter:
         out = heads(torch.randn(4096, 2), torch.arange(4096))
         (out.q_logsumexp - out.q).sum().backward()
     assert meter.peak < 0.05 * 4096 * 50_000 * 4
+
+
+@pytest.mark.parametrize(
+    ("trained", "grad", "products"), [(2, True, 3), (1, True, 2), (0, True, 1), (2, False, 1)]
+)
+def test_by_default_no_product_is_wasted(trained, grad, products):
+    leaves = [torch.randn(n, 2, requires_grad=i < trained) for i, n in enumerate([2048, 5000])]
+    with count_flops() as counter, torch.set_grad_enabled(grad):
+        logp = fused_logprobs(*leaves, None, torch.arange(2048)).logp
+        if logp.requires_grad:
+            logp.mean().backward()
+    assert counter.get_total_flops() == products * 2 * 2048 * 2 * 5000
+
+
+@pytest.mark.parametrize("options", [{}, {"ranks": 2}, {"use_peft": True}])
+def test_sft_trains_as_with_plain_logits(train, options):
+    got, want = (train("sft", fused_logprobs=fused, **options) for fused in (True, False))
+    for a, b in zip(running.steps(got), running.steps(want), strict=True):
+        assert (a["loss"], a["grad_norm"]) == pytest.approx((b["loss"], b["grad_norm"]), rel=1e-5)

@@ -1,6 +1,6 @@
 import torch
 
-from rlhf.memory import LARGE, recycled_like
+from rlhf.speed.memory import LARGE, recycled_like
 
 
 def test_memory_is_reused_only_when_nothing_views_it():

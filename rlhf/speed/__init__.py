@@ -1,0 +1,1 @@
+"""Speed tricks, none of which changes what is computed. Internal; a student can skip them."""
