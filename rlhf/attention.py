@@ -1,7 +1,7 @@
 """Attention over a packed row, in which a token sees only its own prompt and answer.
 
-A row is a series of spans. A span attends causally to itself and, if it is a second answer, to
-the prefix that it shares with its example's first span:
+A packed row is a series of spans. A span attends causally to itself and, if it is a further answer
+to one prompt, to the prefix that it shares with the first:
 
     | prompt  chosen | rejected | prompt  chosen | rejected |
       ^^^^^^           seen too
@@ -12,9 +12,13 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from rlhf import versions
+from rlhf.logprobs import compute_dtype
 
 GROUP_TOKENS = 96  # short examples attend together under one mask, to save calls
 DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
@@ -22,7 +26,7 @@ DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too muc
 
 @dataclass
 class Packing:
-    spans: list[tuple[int, int, int]]  # (the example's first row, shared tokens, own tokens)
+    spans: list[tuple[int, int, int]]  # (where its prompt starts, shared tokens, own tokens)
     device: torch.device
 
     @cached_property
@@ -55,36 +59,54 @@ class Packing:
         return mask.to(self.device)
 
     @cached_property
-    def varlen(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        """For flash attention: the key rows of each span in turn, then offsets and maxima."""
-        rows: list[int] = []
+    def varlen(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
+        """For flash attention: each span's keys in turn if any are shared, offsets and maxima."""
+        keys: list[int] = []
         q_lengths, k_lengths = [], []
         for (first, shared, own), start in zip(self.spans, self.starts, strict=False):
             if own:
-                rows += [*range(first, first + shared), *range(start, start + own)]
+                keys += [*range(first, first + shared), *range(start, start + own)]
                 q_lengths.append(own)
                 k_lengths.append(shared + own)
         offsets = [list(accumulate(lengths, initial=0)) for lengths in (q_lengths, k_lengths)]
-        cu_q, cu_k = torch.tensor(offsets, dtype=torch.int32, device=self.device)
-        return torch.tensor(rows, device=self.device), cu_q, cu_k, max(q_lengths), max(k_lengths)
+        cu_q, cu_k = to_device(offsets, self.device, torch.int32)
+        index = None if q_lengths == k_lengths else to_device(keys, self.device)
+        return index, cu_q, cu_k, max(q_lengths), max(k_lengths)
+
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return packed_attention(q, k, v, self, scale)
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """A tensor from the host's numbers. Through pinned memory, it need not wait for a busy GPU."""
+    x = torch.from_numpy(np.asarray(values)).to(dtype)
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> Tensor:
     """q [T, heads, D], and k and v [T, kv heads, D] → [T, heads, D]"""
-    if q.is_cuda and q.dtype == torch.bfloat16:
+    if suits_flash(q, v):
         return flash_attention(q, k, v, packing, scale)
     sizes, masks = zip(*packing.groups, strict=True)
     groups = zip(q.split(sizes), k.split(sizes), v.split(sizes), masks, strict=True)
     return torch.cat([masked_attention(*group, scale) for group in groups])
 
 
+def suits_flash(q: Tensor, v: Tensor) -> bool:
+    if not q.is_cuda or q.itemsize != 2 or torch.cuda.get_device_capability(q.device) < (8, 0):
+        return False
+    return q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
+
+
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn  # it takes seconds to import
 
-    rows, *lengths = packing.varlen
+    index, *lengths = packing.varlen
+    if index is not None:
+        k, v = k.index_select(0, index), v.index_select(0, index)
     # With more keys than queries the causal window is aligned at the end, which shows the prefix.
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": True}
-    return varlen_attn(q, k[rows], v[rows], *lengths, **options)  # type: ignore[arg-type,return-value]
+    options = {"scale": scale, "window_size": (-1, 0), **versions.grouped_queries(varlen_attn)}
+    return varlen_attn(q, k, v, *lengths, **options)  # type: ignore[arg-type,return-value]
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -106,23 +128,37 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale
 
 
 def register() -> str:
-    """Offer transformers an attention that is its own sdpa, unless a call brings a `packing`."""
+    """Offer transformers an attention that is its own sdpa, unless a call brings a `packing`.
+
+    That is a `Packing` in training, or in decoding a cache with the same `attend` method.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     sdpa = AttentionInterface()["sdpa"]
 
     def attention(
-        module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+        layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None]:
         if (packing := kwargs.get("packing")) is None:
-            return sdpa(module, q, k, v, *args, **kwargs)
+            return sdpa(layer, q, k, v, mask, *args, **kwargs)
         for feature in ("softcap", "s_aux", "position_bias"):
             if kwargs.get(feature) is not None:
                 raise NotImplementedError(f"its attention uses {feature}")
-        scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-        q, k, v = (x.to(v.dtype).squeeze(0).transpose(0, 1) for x in (q, k, v))
-        return packed_attention(q, k, v, packing, scale)[None], None
+        if mask is not None and mask.numel() > 1:  # not the placeholder that came with `packing`
+            raise NotImplementedError("its attention makes a mask of its own")
+        scale, shape = kwargs.get("scaling") or q.shape[-1] ** -0.5, (q.shape[0], q.shape[2])
+        # [B, heads, L, D] → [B·L, heads, D]. Rotary embeddings leave q and k in fp32.
+        q, k, v = (x.to(compute_dtype(v)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        return packing.attend(layer, q, k, v, scale).unflatten(0, shape), None
 
     AttentionInterface.register("packed", attention)
     AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
     return "packed"
+
+
+def packed_inputs(ids: Tensor, positions: Tensor, packing: Any) -> dict[str, Any]:
+    """The arguments with which a model's attention layers call `packing.attend`."""
+    # Given any mask of four dimensions, transformers does not build its own dense one.
+    placeholder = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": placeholder}
+    return inputs | {"packing": packing, "use_cache": False}

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rlhf.attention import Packing
+from rlhf.attention import Packing, to_device
+
+MIN_SHARED = 16  # tokens; a shorter prompt is cheaper to repeat than to share
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Batch:
     seq: Tensor  # [N] the sequence of each, from 0 to S − 1
     n_sequences: int
     rewards: Tensor  # [S], or empty
+    include_prompt: bool = False
 
     @property
     def is_last(self) -> Tensor:
@@ -71,50 +74,63 @@ def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
+def shares_prompt(example: Example, other: Example) -> bool:
+    """Whether the two are lone answers to one prompt, as the rollouts of a group are."""
+    a, b = example.sequences[0], other.sequences[0]
+    prompt = max([*a.is_answer, True].index(True), MIN_SHARED)
+    alone = len(example.sequences) == len(other.sequences) == 1
+    return alone and len(a.ids) >= prompt and a.ids[:prompt] == b.ids[:prompt]
+
+
 def collate(
     examples: list[Example], device: torch.device, *, packed: bool, include_prompt: bool = False
 ) -> Batch:
     """Lay examples out for one forward pass. This is the one place where labels shift.
 
-    Packed, all sequences share one row, and those of one example share their common prefix.
+    Packed, all sequences lie end to end, and answers to one prompt share their common prefix: those
+    of one example, and those of neighbouring examples.
     `include_prompt` also scores the prompt of each example's first sequence.
     """
     width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)
     ids: list[int] = []
     positions: list[int] = []
+    prefix: list[int] = []
     scored = []  # (row, target, is_answer, seq) of each scored token
-    spans, seq = [], -1
+    spans, seq, leader = [], -1, None
     for example in examples:
-        first, first_row = example.sequences[0], len(ids)
+        if leader is None or not shares_prompt(example, leader):
+            leader, prefix, start = example, [], len(ids)
         for sequence in example.sequences:
             inputs = sequence.ids[:-1]  # the last token predicts nothing
-            shared = 0
-            if packed and sequence is not first:
-                shared = common_prefix(inputs, first.ids[:-1])
+            shared = common_prefix(inputs, prefix) if packed else 0
+            prefix = leader.sequences[0].ids[:-1]  # what later sequences may share
             own = inputs[shared:] if packed else inputs + [0] * (width - len(inputs))
-            rows = [*range(first_row, first_row + shared), *range(len(ids), len(ids) + len(own))]
-            spans.append((first_row, shared, len(own)))
+            rows = [*range(start, start + shared), *range(len(ids), len(ids) + len(own))]
+            spans.append((start, shared, len(own)))
             ids += own
             positions += range(shared, shared + len(own))
 
             seq += not sequence.continues
+            whole = include_prompt and sequence is example.sequences[0]
             for p in range(len(inputs)):  # the state at p predicts the token at p + 1
-                if sequence.is_answer[p + 1] or (include_prompt and sequence is first):
+                if sequence.is_answer[p + 1] or whole:
                     scored.append((rows[p], sequence.ids[p + 1], sequence.is_answer[p + 1], seq))
-    if not examples:  # a rank without rows runs one unscored token, to take part in the backward
+    if not examples:  # a rank without examples runs one unscored token, to take part in backward
         ids, positions, spans = [0], [0], [(0, 0, 1)]
 
     shape = (1, -1) if packed else (-1, width)
-    columns = torch.tensor(scored, dtype=torch.long).view(-1, 4).T.contiguous().to(device)
+    columns = to_device(scored, device).view(-1, 4).T.contiguous()
+    rewards = [reward for example in examples for reward in example.rewards]
     return Batch(
         examples=examples,
-        input_ids=torch.tensor(ids, device=device).view(shape),
-        position_ids=torch.tensor(positions, device=device).view(shape),
+        input_ids=to_device(ids, device).view(shape),
+        position_ids=to_device(positions, device).view(shape),
         packing=Packing(spans, device) if packed else None,
         rows=columns[0],
         targets=columns[1],
         is_answer=columns[2].bool(),
         seq=columns[3],
         n_sequences=seq + 1,
-        rewards=torch.tensor([r for example in examples for r in example.rewards], device=device),
+        rewards=to_device(rewards, device, torch.get_default_dtype()),
+        include_prompt=include_prompt,
     )

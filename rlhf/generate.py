@@ -1,9 +1,8 @@
 """A batched sampler with a KV cache. It ignores the checkpoint's own generation settings."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf import versions
-from rlhf.lora import is_linear
-from rlhf.memory import recycled_like
+from rlhf.attention import to_device
+from rlhf.decoding import Prediction
 from rlhf.model import Policy
+from rlhf.probe import choose_decoder
+from rlhf.speed.weights import decoding_weights
 
+STEPS_AHEAD = 8  # that a GPU takes before the host looks for sequences that have ended
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
 
 
@@ -65,37 +66,50 @@ def draw(probs: Tensor, rngs: list[np.random.RandomState]) -> Tensor:
     side = math.isqrt(probs.shape[1] - 1) + 1
     blocks = F.pad(probs, (0, side * side - probs.shape[1])).view(-1, side, side)
     noise = np.stack([rng.standard_exponential((2, side)) for rng in rngs])
-    e = torch.from_numpy(noise).float().to(probs.device)
+    e = to_device(noise, probs.device, torch.float32)
     block = (blocks.sum(-1) / e[:, 0]).argmax(-1)
     within = blocks[torch.arange(len(blocks), device=probs.device), block]
     return block * side + (within / e[:, 1]).argmax(-1)
 
 
-@contextmanager
-def cast_once(policy: Policy) -> Iterator[None]:
-    """Hold the linear layers in the compute type, which autocast would redo for every token."""
-    read = torch.nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
-    layers: list[Any] = [layer for layer in read.modules() if is_linear(layer)]
-    weights = {
-        (layer, name): p
-        for layer in layers
-        for name, p in layer.named_parameters()
-        if layer.weight.is_floating_point() and p.dtype != policy.dtype
-    }
-    if policy.device.type == "cuda":  # only if the copies leave as much again for the KV cache
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        needed = sum(p.numel() * policy.dtype.itemsize for p in weights.values())
-        weights = weights if 2 * needed < torch.cuda.mem_get_info()[0] + cached else {}
-    try:
-        # Stand-ins: changing the type of a parameter's own data would cut it off from DDP.
-        for (layer, name), p in weights.items():
-            cast = recycled_like(p, policy.dtype).copy_(p)
-            setattr(layer, name, torch.nn.Parameter(cast, requires_grad=False))
-        with policy.autocast():
-            yield
-    finally:
-        for (layer, name), p in weights.items():
-            setattr(layer, name, p)
+@dataclass
+class Job:
+    """One sample under way."""
+
+    prompt: list[int]
+    rng: np.random.RandomState
+    completion: Completion = field(default_factory=Completion)
+
+
+def extend(completion: Completion, tokens: list[int], tokenizer: Any, sampling: Sampling) -> None:
+    """Add tokens, up to the first that is an end token or completes a stop string."""
+    ids, stops = completion.ids, sampling.stop_sequences
+    for token in tokens:
+        ids.append(token)
+        if token in sampling.end_ids:
+            completion.ended = True
+            break
+
+    def stops_within(count: int) -> bool:
+        text = tokenizer.decode(ids[:count], skip_special_tokens=True)
+        return any(stop in text for stop in stops)
+
+    if stops and stops_within(len(ids)):
+        completion.ended = True
+        while stops_within(len(ids) - 1):
+            ids.pop()
+
+
+def text_of(completion: Completion, tokenizer: Any, sampling: Sampling) -> str:
+    written = completion.ids[:-1] if completion.ids[-1] in sampling.end_ids else completion.ids
+    text = tokenizer.decode(written, skip_special_tokens=True)
+    return trim_at_stop(text, sampling.stop_sequences)
+
+
+def fill_gaps(going: list[int]) -> list[int]:
+    """The same places, in the order that moves fewest: the last ones fill the gaps."""
+    stay, last = set(going), [place for place in going if place >= len(going)]
+    return [place if place in stay else last.pop() for place in range(len(going))]
 
 
 @torch.no_grad()
@@ -103,50 +117,54 @@ def generate(
     policy: Policy,
     tokenizer: Any,
     prompts: list[list[int]],
-    seeds: list[list[int]],  # one for each prompt, so that no row depends on its neighbours
+    seeds: list[list[int]],  # one for each prompt, so that no sample depends on its neighbours
     sampling: Sampling,
     steer: Steer | None = None,
     on_text: Callable[[str], None] | None = None,  # called with the text so far, for streaming
+    batch_size: int | None = None,  # samples under way at one time; if unset, all
 ) -> list[Completion]:
-    from transformers import DynamicCache
+    jobs = [Job(p, np.random.RandomState(seed)) for p, seed in zip(prompts, seeds, strict=True)]
+    waiting, places = deque(jobs), min(batch_size or len(jobs), len(jobs))
+    capacity = max(map(len, prompts), default=0) + sampling.max_new_tokens
+    ahead = STEPS_AHEAD if policy.device.type == "cuda" and on_text is None else 1
 
-    width = max(map(len, prompts))  # pad on the left, so that all rows grow at the same end
-    ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=policy.device)
-    mask = ids.new_tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
-    cache = DynamicCache(config=policy.net.config)
-    keyword = versions.cache_keyword(policy.net.base_model) or "cache"
-    takes_positions = "position_ids" in inspect.signature(policy.net.base_model.forward).parameters
-    completions = [Completion() for _ in prompts]
-    active = [(c, np.random.RandomState(seed)) for c, seed in zip(completions, seeds, strict=True)]
+    def next_tokens(prediction: Prediction, jobs: list[Job]) -> Tensor:
+        logits = prediction[0] if steer is None else steer(*prediction)
+        probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
+        return draw(probs, [job.rng for job in jobs])
 
-    with cast_once(policy):
-        for n in range(1, sampling.max_new_tokens + 1):
-            inputs = {"input_ids": ids, "attention_mask": mask, keyword: cache, "use_cache": True}
-            if takes_positions:
-                inputs["position_ids"] = (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-            logits, hidden = policy.next_token(inputs)
-            logits = logits if steer is None else steer(logits, hidden)
-            probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
-            tokens = draw(probs, [rng for _, rng in active])
+    def room(job: Job) -> int:
+        return 0 if job.completion.ended else sampling.max_new_tokens - len(job.completion.ids)
 
-            for (completion, _), token in zip(active, tokens.tolist(), strict=True):
-                completion.ids.append(token)
-                completion.ended = token in sampling.end_ids
-                last = completion.ended or n == sampling.max_new_tokens
-                if last or sampling.stop_sequences or on_text:
-                    written = completion.ids[:-1] if completion.ended else completion.ids
-                    text = tokenizer.decode(written, skip_special_tokens=True)
-                    completion.text = trim_at_stop(text, sampling.stop_sequences)
-                    completion.ended |= completion.text != text
+    active: list[Job] = []
+    tokens = torch.zeros(0, dtype=torch.long, device=policy.device)  # each active job's last
+    with decoding_weights(policy):
+        decoder = choose_decoder(policy, capacity)(policy, places, capacity)
+        while waiting or active:
+            free = places - len(active)
+            # A prefill holds the others up, so it waits until a quarter of the places are free.
+            if waiting and free >= (places / 4 if decoder.refills else places):
+                served = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+                drawn = [next_tokens(decoder.prefill([job.prompt for job in served]), served)]
+                active, tokens = active + served, torch.cat([tokens, *drawn])
+            else:
+                served, drawn = active, []
+                for _ in range(min(ahead, *map(room, active))):
+                    tokens = next_tokens(decoder.decode_step(tokens), active)
+                    drawn.append(tokens)
+
+            for job, new in zip(
+                served, torch.stack(drawn, 1).tolist(), strict=True
+            ):  # the one wait
+                extend(job.completion, new, tokenizer, sampling)
                 if on_text:
-                    on_text(completion.text)
+                    on_text(text_of(job.completion, tokenizer, sampling))
 
-            going = [i for i, (completion, _) in enumerate(active) if not completion.ended]
-            if not going:
-                break
-            if len(going) < len(active):  # finished rows cost nothing more
-                keep = ids.new_tensor(going)
-                cache.reorder_cache(keep)
-                active, tokens, mask = [active[i] for i in going], tokens[keep], mask[keep]
-            ids, mask = tokens[:, None], F.pad(mask, (0, 1), value=1)
-    return completions
+            order = fill_gaps([place for place, job in enumerate(active) if room(job)])
+            if len(order) < len(active):  # finished samples cost nothing more
+                decoder.keep(order)
+                active, tokens = [active[i] for i in order], tokens[to_device(order, tokens.device)]
+
+    for job in jobs:
+        job.completion.text = text_of(job.completion, tokenizer, sampling)
+    return [job.completion for job in jobs]

@@ -43,11 +43,15 @@ class LoRA(nn.Module):
         return torch.cat([x, self.down(x)], dim=-1), weight, self.base.bias
 
     @torch.no_grad()
+    def merged_weight(self) -> Tensor:
+        """W + (alpha / rank)·B·A, laid out as the base layer's weight."""
+        a, b = self.lora_A.weight, self.lora_B.weight
+        left, right = (a.T, b.T) if is_transposed(self.base) else (b, a)
+        return torch.addmm(self.base.weight.to(a.dtype), left, right, alpha=self.scale)
+
     def merged(self, dtype: torch.dtype | None = None) -> nn.Module:
         """The base layer with the update added, in a new weight: the old one may be tied."""
-        update = self.scale * self.lora_B.weight @ self.lora_A.weight
-        update = update.T if is_transposed(self.base) else update
-        self.base.weight = nn.Parameter((self.base.weight + update).to(dtype=dtype).contiguous())
+        self.base.weight = nn.Parameter(self.merged_weight().to(dtype=dtype))
         return self.base
 
 

@@ -1,18 +1,20 @@
 """A transformers language model, as a function from a `Batch` to flat log-probs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rlhf.attention import packed_inputs
 from rlhf.batch import Batch, Example, collate
-from rlhf.logprobs import Transform, fused_logprobs, plain_logprobs, stats_from_logits
+from rlhf.logprobs import Transform, fused_logprobs, head_logits, plain_logprobs, stats_from_logits
 from rlhf.lora import LoRA, is_linear
 
 
-class Trunk(nn.Module):
-    """What a policy and a reward model have in common: hidden states for a batch's rows."""
+class Backbone(nn.Module):
+    """What a policy, a critic and a reward model have in common: hidden states for a batch."""
 
     def __init__(self, net: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -20,6 +22,7 @@ class Trunk(nn.Module):
         self.heads: Any = None
         self.dtype = dtype  # of the arithmetic; weights that train stay in fp32
         self.packed = False  # until `probe.py` has shown that packing is exact
+        self.window = math.inf  # tokens beyond which it is not, as with a sliding window
 
     @property
     def device(self) -> torch.device:
@@ -30,21 +33,41 @@ class Trunk(nn.Module):
         low = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.device.type, self.dtype, enabled=low, cache_enabled=False)
 
+    def can_pack(self, examples: list[Example]) -> bool:
+        lengths = (len(s.ids) for example in examples for s in example.sequences)
+        return self.packed and max(lengths, default=0) <= self.window
+
     def collate(self, examples: list[Example], include_prompt: bool = False) -> Batch:
-        return collate(examples, self.device, packed=self.packed, include_prompt=include_prompt)
+        packed = self.can_pack(examples)
+        return collate(examples, self.device, packed=packed, include_prompt=include_prompt)
+
+    def unpack_if_needed(self, batch: Batch) -> Batch:
+        """Another model may have packed the batch. Padded, its scored tokens keep their order."""
+        if batch.packing is None or self.can_pack(batch.examples):
+            return batch
+        return Backbone.collate(self, batch.examples, batch.include_prompt)
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.packing is None:  # causal attention never looks right, so padding needs no mask
-            return inputs
-        # Given any mask of four dimensions, transformers does not build its own dense one.
-        unused = batch.input_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
-        packing = {"packing": batch.packing, "position_ids": batch.position_ids}
-        return inputs | packing | {"attention_mask": unused}
+            return {"input_ids": batch.input_ids, "use_cache": False}
+        return packed_inputs(batch.input_ids, batch.position_ids, batch.packing)
 
     def hidden(self, batch: Batch) -> Tensor:
-        states = self.net.base_model(**self.inputs(batch)).last_hidden_state
-        return states.flatten(0, 1).index_select(0, batch.rows)  # [N, H]
+        """[N, H]: the last hidden states that predict the scored tokens."""
+        batch = self.unpack_if_needed(batch)
+        with self.autocast():
+            states = self.net.base_model(**self.inputs(batch)).last_hidden_state
+        return states.flatten(0, 1).index_select(0, batch.rows)
+
+
+Trunk = Backbone  # the first release's name
+
+
+class Critic(Backbone):
+    """A value network of its own: a reward model's head, read before every scored token."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.net.score(self.hidden(batch).float()).squeeze(-1)  # [N]
 
 
 class Output(NamedTuple):
@@ -53,29 +76,47 @@ class Output(NamedTuple):
     heads: Any  # what the policy's heads, if it has any, make of the same hidden states
 
 
-class Policy(Trunk):
+class FullOutput(NamedTuple):
+    logp: Tensor
+    entropy: Any
+    heads: Any
+    hidden: Tensor  # [N, H]
+    logits: Tensor  # [N, V] in fp32, divided by the temperature
+
+
+class Policy(Backbone):
     """A causal language model. Everything trained runs inside `forward`, as DDP requires."""
 
     def __init__(self, net: Any, dtype: torch.dtype, fused: bool = True) -> None:
         super().__init__(net, dtype)
         self.logprobs = fused_logprobs if fused else plain_logprobs
         self.transform: Transform | None = None  # None: only the model can make its logits
+        self.decoders: dict[type, bool] = {}  # whether each is exact, tried at its first use
         head = net.get_output_embeddings()
         self.vocab_size, self.hidden_size = getattr(head, "base", head).weight.shape
 
-    def forward(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> Output:
+    def forward(
+        self, batch: Batch, temperature: float = 1.0, entropy: bool = False, *, logits: bool = False
+    ) -> Any:
+        """An `Output`. With `logits` a `FullOutput`, whose memory is tokens × vocabulary."""
+        z: Any = None  # [N, V], unless the fused operation spares it
         with self.autocast():
             if self.transform is None:
-                logits, hidden = self.own_forward(self.inputs(batch))
-                logits, hidden = logits.flatten(0, 1)[batch.rows], hidden.flatten(0, 1)[batch.rows]
-                z = Transform(temperature=temperature)(logits)
-                stats = stats_from_logits(z, batch.targets, entropy)
+                batch = self.unpack_if_needed(batch)
+                z, hidden = self.own_forward(self.inputs(batch))
+                z, hidden = z.flatten(0, 1)[batch.rows], hidden.flatten(0, 1)[batch.rows]
+                z = Transform(temperature=temperature)(z)
             else:
                 hidden = self.hidden(batch)
                 transform = self.transform._replace(temperature=temperature)
+                z = transform(head_logits(*self.projection(hidden))) if logits else None
+            if z is None:
                 stats = self.logprobs(*self.projection(hidden), batch.targets, transform, entropy)
+            else:
+                stats = stats_from_logits(z, batch.targets, entropy)
             heads = None if self.heads is None else self.heads(hidden, batch.targets)
-        return Output(stats.logp, stats.entropy, heads)
+        output = Output(stats.logp, stats.entropy, heads)
+        return FullOutput(*output, hidden, z) if logits else output
 
     def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The input, weight and bias of the vocabulary projection."""
@@ -88,12 +129,19 @@ class Policy(Trunk):
         output = self.net(**inputs, output_hidden_states=True)
         return output.logits, output.hidden_states[-1]
 
-    def next_token(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """For decoding: the last position's logits [B, V] and hidden state [B, H]."""
+    def next_token(self, inputs: dict[str, Any], at: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For decoding: logits [B, V] and hidden states [B, H] at each sequence's last position.
+
+        `at` [B] names other positions, counted through all the sequences.
+        """
+
+        def pick(x: Tensor) -> Tensor:
+            return x[:, -1] if at is None else x.flatten(0, 1)[at]
+
         if self.transform is None:
             logits, hidden = self.own_forward(inputs)
-            return logits[:, -1].float(), hidden[:, -1]
-        hidden = self.net.base_model(**inputs).last_hidden_state[:, -1]
+            return pick(logits).float(), pick(hidden)
+        hidden = pick(self.net.base_model(**inputs).last_hidden_state)
         return self.transform(self.net.get_output_embeddings()(hidden)), hidden
 
 
@@ -119,5 +167,5 @@ class Reference:
         }
 
     @torch.no_grad()
-    def __call__(self, batch: Batch, temperature: float = 1.0) -> Output:
-        return torch.func.functional_call(self.policy, self.weights, (batch, temperature))
+    def __call__(self, batch: Batch, temperature: float = 1.0, **options: bool) -> Any:
+        return torch.func.functional_call(self.policy, self.weights, (batch, temperature), options)

@@ -1,14 +1,17 @@
-"""Trials at load time that decide which short cuts are exact for a model. No flag can tell."""
+"""Trials that decide which short cuts are exact for a model, as no flag can tell. Internal."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
 from rlhf import attention
 from rlhf.batch import Example, Sequence, collate
+from rlhf.decoding import Decoder, GraphedDecoder, PackedDecoder, PaddedDecoder
 from rlhf.logprobs import Transform
 from rlhf.lora import LoRA
-from rlhf.messages import first_line
-from rlhf.model import Policy, Trunk
+from rlhf.messages import first_line, notice
+from rlhf.model import Backbone, Policy
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -54,30 +57,38 @@ def find_transform(policy: Policy) -> Transform | None:
     return transform if same and relative_error(seen[0], hidden) < 1e-3 else None
 
 
-def pack_if_exact(model: Trunk, max_length: int) -> str | None:
+def attention_window(model: Backbone) -> float:
+    """How far back every layer sees. Our attention has no sliding window, so it stops there."""
+    config = model.net.config.get_text_config()
+    names = ("sliding_window", "attention_chunk_size")
+    return min(
+        size if (size := getattr(config, name, None) or 0) > 0 else math.inf for name in names
+    )
+
+
+def pack_if_exact(model: Backbone, max_length: int) -> str | None:
     """Switch `model` to packed rows, or leave it padded and return the reason."""
     stock = model.net.config._attn_implementation
+    model.packed, model.window = True, math.inf  # for the trial
     reason = why_not_packed(model, max_length)
-    model.packed = reason is None
+    model.packed, model.window = reason is None, attention_window(model)
     if model.net.config._attn_implementation != stock and not model.packed:
         model.net.set_attn_implementation(stock)
     return reason
 
 
 @torch.no_grad()
-def why_not_packed(model: Trunk, max_length: int) -> str | None:
+def why_not_packed(model: Backbone, max_length: int) -> str | None:
     config = model.net.config.get_text_config()
-    for name in ("sliding_window", "attention_chunk_size"):
-        if 0 < (getattr(config, name, None) or 0) < max_length:
-            return f"its {name} is shorter than --max_length"
+    if attention_window(model) < max_length:
+        return "its attention window is shorter than --max_length"
     if not model.net.is_backend_compatible() or config._attn_implementation != "sdpa":
         return "its attention cannot be replaced"
 
     def run(neighbour: list[int], packed: bool) -> Tensor:
         pair = [Sequence.join([2, 0, 1], answer) for answer in ([1, 2, 0], [0, 2, 1, 1])]
         examples = [Example([Sequence.join(neighbour, [])]), Example(pair)]
-        with model.autocast():
-            return model.hidden(collate(examples, model.device, packed=packed))
+        return model.hidden(collate(examples, model.device, packed=packed))
 
     padded = run([0, 1, 2, 1], packed=False)
     try:
@@ -90,3 +101,43 @@ def why_not_packed(model: Trunk, max_length: int) -> str | None:
     return (
         None if exact and relative_error(packed, other) < 1e-4 else "packed rows change its output"
     )
+
+
+def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
+    """The fastest that gives the model's own logits, for sequences of up to `length` tokens."""
+    packs = policy.packed and length <= policy.window
+    candidates = [
+        (GraphedDecoder, packs and policy.device.type == "cuda", "CUDA graphs"),
+        (PackedDecoder, packs, "our KV cache"),
+        (PaddedDecoder, True, "any cache, which is slow"),
+    ]
+    for kind, applies, name in candidates:
+        if applies and kind not in policy.decoders:
+            reason = why_not_decoded(policy, kind)
+            policy.decoders[kind] = reason is None
+            if reason:
+                notice(f"{type(policy.net).__name__} samples without {name}: {reason}")
+        if applies and policy.decoders[kind]:
+            return kind
+    return Decoder
+
+
+def why_not_decoded(policy: Policy, kind: type[Decoder]) -> str | None:
+    def run(decoder: Decoder) -> Tensor:
+        tokens = torch.tensor([1, 0, 2], device=policy.device)
+        logits = [decoder.prefill([[2, 0, 1, 1], [1, 2, 0], [2]])[0].clone()]
+        logits.append(decoder.decode_step(tokens)[0].clone())
+        decoder.keep([2, 1])
+        logits.append(decoder.decode_step(tokens[:2])[0])
+        z = torch.cat(logits)
+        return z - z.mean(1, keepdim=True)  # a softmax ignores a shift
+
+    want = run(Decoder(policy, places=3, capacity=6))
+    try:
+        error = relative_error(run(kind(policy, places=3, capacity=6)), want)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # a model that rejects a cache may raise anything
+        return first_line(failure)
+    exact = error < (1e-3 if policy.dtype.itemsize >= 4 else 1e-1)
+    return None if exact else "that changes its logits"

@@ -30,7 +30,14 @@ def no_buffer_sync() -> dict[str, Any]:
     return {"forward_sync_buffers" if new else "broadcast_buffers": False}
 
 
-def cache_keyword(backbone: Any) -> str | None:
-    """The name under which a model takes its KV cache. Its **kwargs would swallow a wrong one."""
-    names = ("cache", "past_key_values")
-    return next((name for name in names if takes(type(backbone).forward, name)), None)
+def grouped_queries(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
+    """Its option to accept fewer key heads than query heads. torch 2.11 does so unasked."""
+    return {"enable_gqa": True} if takes(varlen_attn, "enable_gqa") else {}
+
+
+def cache_keyword(backbone: Any) -> str:
+    """The name under which a model takes its cache. Its **kwargs would swallow a wrong one."""
+    for name in ("cache", "past_key_values", "cache_params"):
+        if takes(type(backbone).forward, name):
+            return name
+    raise NotImplementedError("it takes no cache that we know")

@@ -1,5 +1,7 @@
 """Our path through a model against the model's own forward, with the probes that choose it."""
 
+import random
+
 import pytest
 import torch
 import transformers as hf
@@ -9,7 +11,7 @@ from rlhf.batch import Example, Sequence
 from rlhf.flags.groups import TuningFlags
 from rlhf.messages import UserError
 from rlhf.model import Policy, Reference
-from rlhf.pretrained import load_policy
+from rlhf.pretrained import load_critic, load_frozen, load_policy
 from tests import tiny
 
 EXAMPLES = [
@@ -22,11 +24,13 @@ EXAMPLES = [
 PADDED = {"bloom", "gemma2", "mistral", "lfm2"}
 
 
+def flags_of(folder, dtype="float32", **flags):
+    flags = {"torch_dtype": dtype, "device": "cpu", "max_length": 64} | flags
+    return TuningFlags(model_name_or_path=str(folder), **flags)
+
+
 def policy_from(folder, dtype="float32", **flags):
-    args = TuningFlags(
-        model_name_or_path=folder, torch_dtype=dtype, device="cpu", max_length=64, **flags
-    )
-    return load_policy(args, hf.AutoTokenizer.from_pretrained(folder))
+    return load_policy(flags_of(folder, dtype, **flags), hf.AutoTokenizer.from_pretrained(folder))
 
 
 def own_scores(net, temperature=1.0):
@@ -96,12 +100,63 @@ def test_a_sequence_does_not_see_its_neighbour(family, implementation):
     policy = Policy(tiny.model(family), torch.float32)
     policy.net.set_attn_implementation(implementation)
     probe.pack_if_exact(policy, 64)
+    assert policy.packed == (implementation == "sdpa")  # or a leak would hide behind the fallback
     b = Example([Sequence.join([5], [6, 7])])
     alone = policy(policy.collate([b])).logp
     for a in ([1, 2, 3], [9, 9, 9, 9]):
         beside = policy(policy.collate([Example([Sequence.join(a, [4])]), b])).logp
         assert len(beside) == 3
         torch.testing.assert_close(beside[1:], alone, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("include_prompt", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "bloom", "mistral", "lfm2"])
+def test_a_frozen_model_scores_the_policys_batch(saved, family, include_prompt):
+    """Mistral's window is shorter than these sequences, and the last two never pack."""
+    args, policy = flags_of(saved("llama")), policy_from(saved("llama"))
+    teacher, batch = (
+        load_frozen(args, saved(family), policy),
+        policy.collate(EXAMPLES, include_prompt),
+    )
+    net = hf.AutoModelForCausalLM.from_pretrained(saved(family))
+    out = teacher(batch, 0.7, logits=True)
+    assert batch.packing and not out.logits.requires_grad
+    torch.testing.assert_close(out.logp[batch.is_answer], own_scores(net, 0.7)[0])
+    torch.testing.assert_close(out.logits, net.lm_head(out.hidden) / 0.7)
+    torch.testing.assert_close(teacher(batch, 0.7).logp, out.logp)
+
+
+@pytest.mark.parametrize("load", [load_frozen, load_critic])
+def test_a_second_model_of_another_vocabulary_is_refused(saved, tmp_path, load):
+    other = tiny.save(tmp_path, tok=tiny.tokenizer("pieces"))
+    with pytest.raises(UserError, match="another vocabulary"):
+        load(flags_of(saved()), other, policy_from(saved()))
+
+
+def test_a_critic_starts_as_the_reward_model(saved):
+    folder, policy = saved("llama", ("score",)), policy_from(saved())
+    critic = load_critic(flags_of(saved()), folder, policy)
+    values = critic(policy.collate([Example([Sequence.join([3, 4], [5, 6, 7])])]))
+    judge = hf.AutoModelForSequenceClassification.from_pretrained(folder)
+    want = [judge(torch.arange(3, end)[None]).logits[0, 0] for end in (5, 6, 7)]
+    torch.testing.assert_close(values, torch.stack(want))
+    assert all(p.requires_grad for p in critic.parameters())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_neighbouring_answers_to_one_prompt_read_it_once(saved, seed):
+    rng, policy = random.Random(seed), policy_from(saved("llama"))
+    prompts = [[first, *rng.choices(range(9), k=rng.randint(15, 40))] for first in (1, 2)]
+    answers = [[7], [7], [7, 8], *(rng.choices(range(3), k=rng.randint(1, 5)) for _ in range(3))]
+    examples = [Example([Sequence.join(p, a)]) for p in prompts for a in rng.sample(answers, 6)]
+    batch = policy.collate(examples)
+    assert batch.input_ids.numel() <= sum(map(len, prompts)) + 2 * sum(map(len, answers))
+    got = policy(batch).logp
+    want = torch.cat([policy(policy.collate([example])).logp for example in examples])
+    torch.testing.assert_close(got, want)
+    weights, upstream = list(policy.parameters()), torch.randn_like(want)
+    grads = [torch.autograd.grad(x, weights, upstream) for x in (got, want)]
+    torch.testing.assert_close(*grads, atol=5e-5, rtol=1e-4)
 
 
 def test_an_encoder_is_no_policy(saved):

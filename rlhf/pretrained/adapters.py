@@ -142,9 +142,8 @@ def save_adapter(net: Any, base: str, folder: Path) -> None:
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
     state = {key: x.contiguous() for key, x in trained_state(net).items()}
     save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
-    write_json(
-        folder / "adapter_config.json", net.adapter_config | {"base_model_name_or_path": base}
-    )
+    origin = {"base_model_name_or_path": base, "revision": getattr(net, "revision", None)}
+    write_json(folder / "adapter_config.json", net.adapter_config | origin)
 
 
 def merge_adapter(net: Any, dtype: torch.dtype | None = None) -> None:

@@ -1,8 +1,9 @@
 """The steps from a model's files to its device, with the right weights trainable."""
 
+import dataclasses
 import functools
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -11,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from rlhf import probe
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading
-from rlhf.pretrained.speedups import replace_slow_layers
+from rlhf.speed.layers import replace_slow_layers
 
+F = TypeVar("F", bound=ModelFlags)
 NEVER_QUANTIZED = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]
 
 
@@ -31,6 +33,8 @@ def choose_device(args: ModelFlags) -> torch.device:
     if index >= count:
         raise UserError(f"there are more ranks than GPUs. Use --nproc_per_node {count}.")
     torch.cuda.set_device(index)
+    # cuDNN plans its attention anew for every shape, and ours change with every batch and token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
@@ -44,34 +48,49 @@ def bf16_is_fast(device: torch.device) -> bool:
 
 
 def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
-    if args.torch_dtype == "auto":
-        return torch.bfloat16 if bf16_is_fast(device) else torch.float32
-    return getattr(torch, args.torch_dtype)
+    if args.torch_dtype != "auto":
+        return getattr(torch, args.torch_dtype)
+    if bf16_is_fast(device):
+        return torch.bfloat16
+    # As on a T4. Without a gradient scaler, training in float16 would underflow.
+    half = device.type == "cuda" and getattr(args, "has_grad_scaler", True)
+    return torch.float16 if half else torch.float32
 
 
 def read_net(
-    args: ModelFlags, source: Source, classifier: bool, device: torch.device, **options: Any
+    args: ModelFlags, source: Source, classifier: bool, **options: Any
 ) -> tuple[Any, list[str]]:
-    """The base model in its stored type, and the names of the weights that its files lack."""
+    """The base model in its stored type, and the names of the weights that its files lack.
+
+    It stays on the host until `place` has rounded it. Only quantized weights load on the device.
+    """
     import transformers as hf
 
-    if args.load_in_8bit or args.load_in_4bit:
-        options["device_map"] = {"": device}
+    if getattr(source.config(), "quantization_config", None):
+        options["device_map"] = {"": choose_device(args)}
+    elif args.load_in_8bit or args.load_in_4bit:
+        options["device_map"] = {"": choose_device(args)}
         options["quantization_config"] = hf.BitsAndBytesConfig(
             load_in_8bit=args.load_in_8bit,
             load_in_4bit=args.load_in_4bit,
             bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=choose_dtype(args, device),
+            bnb_4bit_compute_dtype=choose_dtype(args, choose_device(args)),
             llm_int8_skip_modules=NEVER_QUANTIZED,
         )
     auto = hf.AutoModelForSequenceClassification if classifier else hf.AutoModelForCausalLM
     torch.manual_seed(args.seed)  # new weights start alike on every rank, and after a resume
     with loading(f"the model {source.base}"):
+        options |= source.options(source.base)
         net, report = auto.from_pretrained(
-            source.base, dtype="auto", output_loading_info=True, **source.options, **options
+            source.base, dtype="auto", output_loading_info=True, **options
         )
+    net.revision = source.revisions.get(source.base)  # a saved adapter must name it
     missing = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-    return (net if "device_map" in options else net.to(device)), sorted(missing)
+    return net, sorted(missing)
+
+
+def is_quantized(net: Any) -> bool:
+    return getattr(net, "is_quantized", False)
 
 
 def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
@@ -87,8 +106,29 @@ def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
     return [name for name, module in net.named_modules() if module in grown]
 
 
+def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
+    if is_quantized(net) and getattr(source.config(), "quantization_config", None):
+        stored = f"{source.base} is stored quantized"
+        if not net.hf_quantizer.is_trainable:
+            raise UserError(f"{stored}, in a form with no backward. Give the unquantized model.")
+        if not args.use_peft:
+            raise UserError(f"{stored}, so only an adapter can train. Add --use_peft.")
+        if args.merge_lora:
+            raise UserError(
+                f"{stored}, so no adapter can be merged into it. Drop --merge_lora, or give the "
+                "unquantized model with --load_in_4bit."
+            )
+    config = net.config.get_text_config()
+    if getattr(config, "output_router_logits", False) and not args.ignore_router_loss:
+        raise UserError(
+            f"the config of {source.base} asks for a router loss (output_router_logits), which is "
+            "not implemented. Add --ignore_router_loss to train without it."
+        )
+
+
 def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) -> None:
     """`new` names the modules with fresh weights, which must train even under LoRA."""
+    refuse_untrainable(net, args, source)
     if args.use_peft and source.adapter:
         if ignored := sorted(args.given & set(ADAPTER_SHAPE)):
             notice(f"--{', --'.join(ignored)}: no effect, as {source.adapter} keeps its own")
@@ -101,7 +141,7 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
         adapters.attach(net, adapters.new_adapter_config(net, args, new))
     else:
         if source.adapter:
-            adapters.merge_adapter(net.float())
+            adapters.merge_adapter(net.to(choose_device(args)).float())
         net.requires_grad_()
         if args.num_layers_unfrozen >= 0:
             blocks = adapters.blocks_of(net)
@@ -114,22 +154,25 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
-def settle(model: Trunk) -> None:
-    """Give each weight its type. Frozen matrices take the compute type, unless they get saved."""
-    trains = any(parameter.requires_grad for parameter in model.net.parameters())
-    exported = trains and not hasattr(model.net, "adapter_config")
-    for parameter in model.net.parameters():
-        if type(parameter) is nn.Parameter and parameter.is_floating_point():  # not quantized
-            exact = exported or parameter.requires_grad or len(parameter.squeeze().shape) < 2
+def place(model: Backbone, device: torch.device) -> None:
+    """Move each weight to the device in its final type. Frozen matrices take the compute type."""
+    net = model.net
+    trains = any(parameter.requires_grad for parameter in net.parameters())
+    exported = trains and not hasattr(net, "adapter_config")  # then even frozen weights are saved
+    head = net.get_output_embeddings()
+    # `logprobs.center_of` needs the head as it is stored, not already rounded.
+    unrounded = {p for p in head.parameters() if p.dtype != model.dtype} if head else set()
+    for p in net.parameters():
+        if type(p) is nn.Parameter and p.is_floating_point() and p.itemsize > 1:  # not quantized
+            exact = exported or p.requires_grad or p.squeeze().ndim < 2 or p in unrounded
             # The copy also frees the weight from the file that it was mapped from.
-            parameter.data = parameter.data.to(torch.float32 if exact else model.dtype, copy=True)
+            p.data = p.data.to(device, torch.float32 if exact else model.dtype, copy=True)
+    if not is_quantized(net):
+        net.to(device)  # its buffers
     replace_slow_layers(model)
-    for module in model.net.modules():
-        if type(module).__module__.startswith("bitsandbytes"):
-            module.train()  # in eval() its CPU layers repack into a form with no backward
 
 
-def pack(model: Trunk, max_length: int | None) -> None:
+def pack(model: Backbone, max_length: int | None) -> None:
     if reason := probe.pack_if_exact(model, max_length or 0):
         notice(f"{type(model.net).__name__} runs padded, not packed: {reason}")
 
@@ -139,3 +182,21 @@ def refuse_missing(net: Any, source: Source, missing: list[str], remedy: str) ->
         missing = [name for name in missing if not net.get_parameter(name).requires_grad]
     if missing:
         raise UserError(f"{source.name} has no weights for {', '.join(missing[:4])}. {remedy}")
+
+
+def flags_for(args: ModelFlags, name: str, like: Backbone, kind: type[F]) -> F:
+    """The run's flags, as a `kind`, for a second model that computes in the same type."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(kind)}
+    values |= {"model_name_or_path": name, "peft_path": None, "revision": None}
+    values["torch_dtype"] = str(like.dtype).removeprefix("torch.")
+    return kind(**values)
+
+
+def refuse_other_vocabulary(args: ModelFlags, name: str, tokenizer: Any) -> None:
+    """The model `name` is about to read the policy's token ids."""
+    own = Source.of(args).tokenizer(args.tokenizer_name_or_path).get_vocab()
+    if not own.items() <= tokenizer.get_vocab().items():
+        raise UserError(
+            f"{name} has another vocabulary than {args.model_name_or_path}, so it cannot read the "
+            "same tokens. Give a model with the same tokenizer."
+        )

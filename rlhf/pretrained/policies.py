@@ -17,14 +17,17 @@ from rlhf.pretrained.load import (
     choose_device,
     choose_dtype,
     choose_trained,
+    flags_for,
     grow_vocabulary,
+    is_quantized,
     pack,
+    place,
     read_net,
     refuse_missing,
-    settle,
+    refuse_other_vocabulary,
 )
 from rlhf.pretrained.source import Source
-from rlhf.uniform import uniform_logprobs
+from rlhf.speed.layers import add_embedding_rows_in_place
 
 HEADS = "heads.safetensors"
 
@@ -34,13 +37,13 @@ def load_policy(
 ) -> Policy:
     """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling.
 
-    `uniform_loss` says that every token will count alike. It changes only the speed.
+    `uniform_loss` has no effect: it is accepted for programs of the first release.
     """
     source, device = Source.of(args), choose_device(args)
     dtype = choose_dtype(args, device)
     if dtype == torch.bfloat16 and not bf16_is_fast(device):
         notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
-    net, missing = read_net(args, source, False, device)
+    net, missing = read_net(args, source, classifier=False)
     grown = grow_vocabulary(net, tokenizer)
     if source.adapter:
         adapters.load_adapter(net, source)
@@ -50,17 +53,14 @@ def load_policy(
     if isinstance(args, TuningFlags):
         choose_trained(net, args, source, grown)
     else:
-        if source.adapter and not (args.load_in_8bit or args.load_in_4bit):
+        if source.adapter and not is_quantized(net):
             adapters.merge_adapter(net, dtype)
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
-    fused = getattr(args, "fused_logprobs", True)
-    policy = Policy(net, dtype, fused)
-    if fused and uniform_loss:
-        policy.logprobs = uniform_logprobs
-    settle(policy)
+    policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
+    place(policy, device)
     if not probe.is_causal(policy):
         raise UserError(
             f"{source.name} reads ahead, like an encoder. Give a causal language model."
@@ -69,10 +69,24 @@ def load_policy(
     if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
-        if getattr(net.config, "output_router_logits", False):
-            notice("the router's auxiliary loss is not added")
         pack(policy, args.max_length)
+        add_embedding_rows_in_place(policy)
+    else:
+        probe.pack_if_exact(policy, 0)
     return policy
+
+
+def load_frozen(args: ModelFlags, name: str, like: Policy) -> Policy:
+    """Another model, such as a teacher, that scores the same batches as the policy `like`."""
+    tokenizer = Source.find(args, name).tokenizer()
+    refuse_other_vocabulary(args, name, tokenizer)
+    frozen = load_policy(flags_for(args, name, like, ModelFlags), tokenizer)
+    if frozen.vocab_size < like.vocab_size:
+        raise UserError(
+            f"{name} has {frozen.vocab_size} tokens and the policy {like.vocab_size}. Give a model "
+            "with all of them, or a template that adds none."
+        )
+    return frozen
 
 
 def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:

@@ -1,21 +1,24 @@
-"""From flags to a `RewardModel`: a new one to train, or a trained one to score with."""
+"""From flags to a `RewardModel`: a new one to train, a trained one to score with, or a critic."""
 
 from typing import Any
 
 from safetensors.torch import load_file
 
 from rlhf.flags.groups import ModelFlags, TuningFlags
-from rlhf.messages import notice
+from rlhf.messages import UserError, notice
+from rlhf.model import Critic, Policy
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import (
     choose_device,
     choose_dtype,
     choose_trained,
+    flags_for,
     grow_vocabulary,
     pack,
+    place,
     read_net,
     refuse_missing,
-    settle,
+    refuse_other_vocabulary,
 )
 from rlhf.pretrained.source import Source
 from rlhf.reward import RewardModel
@@ -23,8 +26,8 @@ from rlhf.reward import RewardModel
 
 def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardModel:
     """Any causal or encoder model, with a head of one output, ready to train."""
-    source, device = Source.of(args), choose_device(args)
-    net, missing = read_net(args, source, True, device, num_labels=1, ignore_mismatched_sizes=True)
+    source = Source.of(args)
+    net, missing = read_net(args, source, True, num_labels=1, ignore_mismatched_sizes=True)
     grown = grow_vocabulary(net, tokenizer)
     head = [n for n, m in net.named_children() if m is not net.base_model and list(m.parameters())]
     if lacking := sorted({n.rpartition(".")[0] for n in missing if not n.startswith(tuple(head))}):
@@ -46,7 +49,7 @@ def load_reward_model(
     """A trained classifier, frozen."""
     labels = stored_labels(source) if source.adapter else 0
     options = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
-    net, missing = read_net(args, source, True, choose_device(args), **options)
+    net, missing = read_net(args, source, True, **options)
     if source.adapter:
         grow_vocabulary(net, tokenizer)
         adapters.load_adapter(net, source)
@@ -55,12 +58,25 @@ def load_reward_model(
     return as_reward_model(net.requires_grad_(False), args, tokenizer, form, max_length)
 
 
+def load_critic(args: TuningFlags, name: str, like: Policy) -> Critic:
+    """A value network for the policy `like`, ready to train, from a reward or language model."""
+    tokenizer = Source.find(args, name).tokenizer()
+    refuse_other_vocabulary(args, name, tokenizer)
+    model = new_reward_model(flags_for(args, name, like, TuningFlags), tokenizer, "text")
+    if not model.causal or len(model.net.get_input_embeddings().weight) < like.vocab_size:
+        raise UserError(f"{name} cannot be a critic. Give a causal model with the policy's tokens.")
+    critic = Critic(model.net, model.dtype)
+    critic.packed, critic.window = model.packed, model.window
+    return critic
+
+
 def as_reward_model(
     net: Any, args: ModelFlags, tokenizer: Any, form: str, max_length: int | None
 ) -> RewardModel:
     segments = form == "pair" and 1 in tokenizer("a", "b").get("token_type_ids", [])
-    model = RewardModel(net, choose_dtype(args, net.device), segments)
-    settle(model)
+    device = choose_device(args)
+    model = RewardModel(net, choose_dtype(args, device), segments)
+    place(model, device)
     if model.causal:
         pack(model, max_length)
     return model

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.flags.groups import ModelFlags, TrainingFlags
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import grow_vocabulary, read_net
 from rlhf.pretrained.policies import HEADS
@@ -29,7 +29,7 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
 
 
 def save_model(
-    model: Trunk, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
+    model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):
@@ -44,16 +44,16 @@ def save_model(
     write_json(folder / CARD, {"format": FORMAT} | card)
 
 
-def read_again(model: Trunk, args: ModelFlags, source: Source) -> Any:
+def read_again(model: Backbone, args: ModelFlags, source: Source) -> Any:
     """A model of the same kind from disk: on the CPU, and not quantized."""
     whole = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
     classifier = not model.net.can_generate()
     options = {"num_labels": 1, "ignore_mismatched_sizes": True} if classifier else {}
-    return read_net(whole, source, classifier, torch.device("cpu"), **options)[0]
+    return read_net(whole, source, classifier, **options)[0]
 
 
 def save_merged(
-    model: Trunk, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
+    model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     """Merge the adapter in the output folder into a fresh base: the one in memory is rounded."""
     source = Source.find(args, args.output_dir)
@@ -64,12 +64,12 @@ def save_merged(
     net.config.get_text_config().pad_token_id = model.net.config.get_text_config().pad_token_id
     if net.can_generate():
         net.generation_config = model.net.generation_config
-    merged = Trunk(net, torch.float32)
+    merged = Backbone(net, torch.float32)
     merged.heads = model.heads
     save_model(merged, tokenizer, card, args, folder)
 
 
-def restore_weights(model: Trunk, args: ModelFlags, folder: Path) -> None:
+def restore_weights(model: Backbone, args: ModelFlags, folder: Path) -> None:
     """Copy back what `save_model` wrote of everything that trains."""
     if hasattr(model.net, "adapter_config"):
         stored = load_file(folder / adapters.WEIGHTS)

@@ -35,10 +35,12 @@ def loading(what: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         remedy = "Check the name or folder and, for the hub, the connection and your login."
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, add --trust_remote_code."
+        elif isinstance(error, ImportError):
+            remedy = "Install that package, or give a model that does not need it."
         raise UserError(f"cannot load {what}: {first_line(error)}. {remedy}") from None
 
 
@@ -47,10 +49,13 @@ class Source:
     name: str  # as the user gave it
     base: str  # the model with the whole weights
     adapter: str | None
-    options: dict[str, Any]  # for every from_pretrained
+    common: dict[str, Any]  # for every from_pretrained
+    revisions: dict[str, str | None]  # of the base and the adapter, by name
 
     @staticmethod
-    def find(args: ModelFlags, name: str, adapter: str | None = None) -> "Source":
+    def find(
+        args: ModelFlags, name: str, adapter: str | None = None, revision: str | None = None
+    ) -> "Source":
         import transformers
 
         transformers.logging.set_verbosity_error()  # what matters in its load report is checked
@@ -60,23 +65,36 @@ class Source:
             is_local = path.startswith((".", "~")) or Path(path).is_absolute()
             if is_local and not Path(path).is_dir():
                 raise UserError(f"there is no model folder {path}. Give a folder or a hub name.")
-        source = Source(name, name, adapter, options)
-        if config := source.file("adapter_config.json", name):
+        if revision and Path(name).is_dir():
+            raise UserError(f"{name} is a folder, which has no revisions. Drop --revision.")
+        source = Source(name, name, adapter, options, {name: revision})
+        if source.file("adapter_config.json", name):
             if adapter:
                 raise UserError(f"{name} is already an adapter. Drop --peft_path.")
-            with loading(f"the adapter {name}"):
-                source.base, source.adapter = read_json(config).get("base_model_name_or_path"), name
-            if not source.base:
-                raise UserError(f"{name} names no base model. Give that, and this as --peft_path.")
-        elif adapter and not source.file("adapter_config.json", adapter):
+            source.adapter = name
+        if source.adapter is None:
+            return source
+        if not (path := source.file("adapter_config.json")):
             raise UserError(
                 f"{adapter} has no adapter_config.json. Give an adapter as --peft_path."
             )
+        with loading(f"the adapter {source.adapter}"):
+            config = read_json(path)
+        trained_on = config.get("base_model_name_or_path") or ""
+        if not (adapter or trained_on):
+            raise UserError(f"{name} names no base model. Give that, and this as --peft_path.")
+        source.base = name if adapter else trained_on
+        if source.base == trained_on and not source.revisions.get(trained_on):
+            source.revisions[source.base] = config.get("revision")  # an adapter's is its base's
         return source
 
     @staticmethod
     def of(args: ModelFlags) -> "Source":
-        return Source.find(args, args.model_name_or_path, args.peft_path)
+        return Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
+
+    def options(self, name: str) -> dict[str, Any]:
+        """For the `from_pretrained` of this name."""
+        return self.common | {"revision": self.revisions.get(name) or "main"}
 
     def file(self, filename: str, where: str | None = None) -> str | None:
         """The local path of one of its files, downloaded if need be, or None if there is none."""
@@ -87,7 +105,8 @@ class Source:
             return cached_file(
                 where,
                 filename,
-                cache_dir=self.options["cache_dir"],
+                cache_dir=self.common["cache_dir"],
+                revision=self.revisions.get(where),
                 _raise_exceptions_for_missing_entries=False,
                 _raise_exceptions_for_connection_errors=False,
             )
@@ -101,14 +120,14 @@ class Source:
         from transformers import AutoConfig
 
         with loading(f"the model {self.base}"):
-            return AutoConfig.from_pretrained(self.base, **self.options)
+            return AutoConfig.from_pretrained(self.base, **self.options(self.base))
 
     def tokenizer(self, name: str | None = None) -> Any:
         from transformers import AutoTokenizer
 
         name = name or (self.adapter if self.file("tokenizer_config.json") else None) or self.base
         with loading(f"the tokenizer of {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(name, **self.options)
+            tokenizer = AutoTokenizer.from_pretrained(name, **self.options(name))
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name} holds no tokenizer. Give --tokenizer_name_or_path.")
         return tokenizer

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 
 
 def normalized(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -38,6 +39,10 @@ class RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    if x.is_cuda:  # there torch's own is one kernel each way, and keeps only its input too
+        with torch.autocast("cuda", enabled=False):
+            weight = layer.weight.to(x.dtype)
+            return F.rms_norm(x, weight.shape, weight, layer.variance_epsilon).to(dtype)
     inputs = (x, layer.weight, layer.variance_epsilon, dtype)
     # In decoding, the call into autograd costs more than the arithmetic.
     return RMSNorm.apply(*inputs) if torch.is_grad_enabled() else normalized(*inputs)[0]
@@ -50,17 +55,25 @@ def is_plain_rms_norm(layer: Any) -> bool:
         return False
     if getattr(layer, "weight", None) is None or layer.weight.ndim != 1:
         return False
-    x = torch.linspace(-1, 2, len(layer.weight))[None]
+    x = torch.linspace(-1, 2, len(layer.weight), device=layer.weight.device)[None]
     return torch.allclose(layer(x), rms_norm(layer, torch.float32, x), rtol=1e-5, atol=1e-7)
 
 
+def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(dtype)
+
+
 @torch.no_grad()
-def replace_slow_layers(model: Trunk) -> None:
+def replace_slow_layers(model: Backbone) -> None:
     for name, layer in list(model.net.named_modules()):
         if type(layer).__name__ == "NewGELUActivation":  # one pass in place of eight
             model.net.set_submodule(name, nn.GELU(approximate="tanh"))
-        elif model.device.type == "cpu" and is_plain_rms_norm(layer):
+        elif model.device.type in ("cpu", "cuda") and is_plain_rms_norm(layer):
             layer.forward = functools.partial(rms_norm, layer, model.dtype)
+        elif type(layer).__module__.startswith("bitsandbytes"):
+            # Autocast does not reach these layers, which answer in the type that they are given.
+            layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))
+            layer.train()  # in eval() its CPU layers repack into a form with no backward
 
 
 class Fork(torch.autograd.Function):
@@ -89,7 +102,7 @@ def forward_with_fork(net: Any, forward: Callable[..., Any], *args: Any, **kwarg
         embedding.sparse = False
 
 
-def add_embedding_rows_in_place(model: Trunk) -> None:
+def add_embedding_rows_in_place(model: Backbone) -> None:
     """A tied embedding adds its few rows to the head's gradient, with no dense one of its own."""
     embedding, head = model.net.get_input_embeddings(), model.net.get_output_embeddings()
     tied = getattr(head, "weight", None) is embedding.weight

@@ -5,7 +5,6 @@ import torch
 
 from rlhf import logprobs
 from rlhf.model import Reference
-from rlhf.pretrained.speedups import add_embedding_rows_in_place
 from tests.test_model import EXAMPLES, assert_same_as, policy_from
 
 
@@ -13,7 +12,7 @@ from tests.test_model import EXAMPLES, assert_same_as, policy_from
 def pair(saved):
     """A tied policy that adds its embedding's rows in place, and one that does not."""
     forked, stock = (policy_from(saved("gpt2")) for _ in "12")
-    add_embedding_rows_in_place(forked)
+    del stock.forward
     return forked, stock
 
 
@@ -22,7 +21,7 @@ def pair(saved):
 def test_a_tied_weight_gets_both_gradients(saved, family, fused):
     forked, stock = (policy_from(saved(family), fused_logprobs=fused) for _ in "12")
     assert forked.net.get_input_embeddings().weight is forked.net.get_output_embeddings().weight
-    add_embedding_rows_in_place(forked)
+    assert "forward" in vars(forked)
     assert_same_as(forked, stock.net)
 
 

@@ -1,0 +1,218 @@
+"""Decoders: a language model run one token at a time. Internal; `generate.py` draws the tokens.
+
+`prefill` reads whole prompts and `decode_step` one more token of each sequence. Both return the
+next token's logits [B, V] and the hidden states [B, H]. `keep` drops the sequences that have ended.
+The first decoder here is the definition; each later one is faster, and serves fewer models.
+"""
+
+import functools
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlhf import versions
+from rlhf.attention import Packing, packed_inputs, to_device
+from rlhf.model import Policy
+from rlhf.speed.cuda import capture, decode_kernel
+
+PREFILL_TOKENS = 4096  # in one forward pass, which bounds the memory of its activations
+Prediction = tuple[Tensor, Tensor]  # logits and hidden states
+
+
+class Decoder:
+    """No cache: every step reads the whole sequences again. Slow, and right for any model."""
+
+    refills = False  # whether prompts may join while other sequences are under way
+
+    def __init__(self, policy: Policy, places: int, capacity: int) -> None:
+        """For up to `places` sequences at a time, each of up to `capacity` tokens."""
+        self.policy, self.places, self.capacity = policy, places, capacity
+
+    def prefill(self, prompts: list[list[int]]) -> Prediction:
+        self.sequences, width = prompts, max(map(len, prompts))
+        ids = to_device([p + [0] * (width - len(p)) for p in prompts], self.policy.device)
+        last = to_device([i * width + len(p) - 1 for i, p in enumerate(prompts)], ids.device)
+        return self.policy.next_token({"input_ids": ids, "use_cache": False}, at=last)
+
+    def decode_step(self, tokens: Tensor) -> Prediction:
+        pairs = zip(self.sequences, tokens.tolist(), strict=True)
+        return self.prefill([[*sequence, token] for sequence, token in pairs])
+
+    def keep(self, order: list[int]) -> None:
+        self.sequences = [self.sequences[i] for i in order]
+
+
+class PaddedDecoder(Decoder):
+    """transformers' own cache. Padding is on the left, so all sequences grow at the same end."""
+
+    def prefill(self, prompts: list[list[int]]) -> Prediction:
+        policy, width = self.policy, max(map(len, prompts))
+        ids = to_device([[0] * (width - len(p)) + p for p in prompts], policy.device)
+        self.mask = to_device([[0] * (width - len(p)) + [1] * len(p) for p in prompts], ids.device)
+        self.cache = rounding_cache(policy.dtype)(config=policy.net.config)
+        return self.forward(ids)
+
+    def decode_step(self, tokens: Tensor) -> Prediction:
+        self.mask = F.pad(self.mask, (0, 1), value=1)
+        return self.forward(tokens[:, None])
+
+    def keep(self, order: list[int]) -> None:
+        index = to_device(order, self.policy.device)
+        self.cache.reorder_cache(index)
+        self.mask = self.mask[index]
+
+    def forward(self, ids: Tensor) -> Prediction:
+        backbone = self.policy.net.base_model
+        inputs = {"input_ids": ids, "attention_mask": self.mask, "use_cache": True}
+        inputs[versions.cache_keyword(backbone)] = self.cache
+        if versions.takes(type(backbone).forward, "position_ids"):
+            inputs["position_ids"] = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        return self.policy.next_token(inputs)
+
+
+@functools.cache
+def rounding_cache(dtype: torch.dtype) -> type:
+    """Rotary embeddings leave keys in fp32, which would double a plain `DynamicCache`."""
+    from transformers import DynamicCache
+
+    class RoundingCache(DynamicCache):
+        def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return super().update(keys.to(dtype), values.to(dtype), *args, **kwargs)
+
+    return RoundingCache
+
+
+class PackedDecoder(Decoder):
+    """Our attention function owns the cache, so nothing is padded, copied or grown."""
+
+    refills = True
+
+    def __init__(self, policy: Policy, places: int, capacity: int) -> None:
+        super().__init__(policy, places, capacity)
+        self.cache: dict[Any, list[Tensor]] = {}  # layer → keys, values: [places, kv heads, L, D]
+        self.lengths: list[int] = []  # of the sequences, which fill the first places
+        self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)  # the same
+
+    def prefill(self, prompts: list[list[int]]) -> Prediction:
+        """Each distinct prompt is read once, and its keys go to all the places that share it."""
+        first, sharing = len(self.lengths), {}  # type: ignore[var-annotated]
+        for place, prompt in enumerate(prompts, first):
+            sharing.setdefault(tuple(prompt), []).append(place)
+        chunks: list[dict[tuple[int, ...], list[int]]] = []
+        for prompt, places in sharing.items():
+            if not chunks or sum(map(len, chunks[-1])) + len(prompt) > PREFILL_TOKENS:
+                chunks.append({})
+            chunks[-1][prompt] = places
+        logits, hidden = map(torch.cat, zip(*map(self.read, chunks), strict=True))
+
+        self.lengths += map(len, prompts)
+        self.positions[: len(self.lengths)] = to_device(self.lengths, logits.device)
+        number = {prompt: i for i, prompt in enumerate(sharing)}
+        index = to_device([number[tuple(prompt)] for prompt in prompts], logits.device)
+        return logits[index], hidden[index]
+
+    def read(self, chunk: dict[tuple[int, ...], list[int]]) -> Prediction:
+        """One packed forward pass over prompts, each with the places that it goes to."""
+        device, lengths = self.policy.device, [len(prompt) for prompt in chunk]
+        starts = list(accumulate(lengths, initial=0))
+        ids = to_device([[token for prompt in chunk for token in prompt]], device)
+        positions = to_device([[p for length in lengths for p in range(length)]], device)
+        copies = [
+            (start + p, place, p)
+            for start, length, places in zip(starts, lengths, chunk.values(), strict=False)
+            for place in places
+            for p in range(length)
+        ]
+        spans = [(start, 0, length) for start, length in zip(starts, lengths, strict=False)]
+        attention = PrefillAttention(self, Packing(spans, device), *to_device(copies, device).T)
+        last = to_device(starts[1:], device) - 1
+        return self.policy.next_token(packed_inputs(ids, positions, attention), at=last)
+
+    def decode_step(self, tokens: Tensor) -> Prediction:
+        self.lengths = [length + 1 for length in self.lengths]
+        prediction = self.forward(tokens, max(self.lengths))
+        self.positions[: len(tokens)] += 1
+        return prediction
+
+    def forward(self, tokens: Tensor, length: int) -> Prediction:
+        """Its shapes follow from the arguments' alone, and it never waits for the device."""
+        positions = self.positions[: len(tokens)]
+        visible = torch.arange(length, device=tokens.device) <= positions[:, None]  # [B, length]
+        attention = StepAttention(self.cache, positions, visible)
+        return self.policy.next_token(packed_inputs(tokens[:, None], positions[:, None], attention))
+
+    def keep(self, order: list[int]) -> None:
+        if moves := [(new, old) for new, old in enumerate(order) if new != old]:
+            new, old = to_device(moves, self.policy.device).T
+            for x in (self.positions, *(x for pair in self.cache.values() for x in pair)):
+                x[new] = x[old]
+        self.lengths = [self.lengths[i] for i in order]
+        self.positions[len(order) :] = 0
+
+
+@dataclass
+class PrefillAttention:
+    """Packed attention that also copies the key and value of each `token` into the cache."""
+
+    decoder: PackedDecoder
+    packing: Packing
+    token: Tensor
+    place: Tensor
+    position: Tensor
+
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        cache, shape = self.decoder.cache, (self.decoder.places, k.shape[1], self.decoder.capacity)
+        if layer not in cache:
+            cache[layer] = [x.new_zeros(*shape, x.shape[-1]) for x in (k, v)]
+        for stored, x in zip(cache[layer], (k, v), strict=True):
+            stored[self.place, :, self.position] = x[self.token]
+        return self.packing.attend(layer, q, k, v, scale)
+
+
+@dataclass
+class StepAttention:
+    """Each sequence's new token joins the cache at its own position, and attends to all of it."""
+
+    cache: dict[Any, list[Tensor]]
+    positions: Tensor  # [B]
+    visible: Tensor  # [B, length]
+
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """q [B, heads, D], and k and v [B, kv heads, D] → [B, heads, D]"""
+        if kernel := decode_kernel(q, v):
+            return kernel(q, k, v, *self.cache[layer], self.positions, scale)
+        size, length = self.visible.shape
+        keys, values = (x[:size, :, :length] for x in self.cache[layer])
+        for stored, x in ((keys, k), (values, v)):
+            stored[self.places, :, self.positions] = x
+        # Query heads that share a key head pose as several queries, so no key is repeated.
+        q = q.unflatten(1, (k.shape[1], -1))
+        mask = self.visible[:, None, None]
+        return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale).flatten(1, 2)
+
+    def __post_init__(self) -> None:
+        self.places = torch.arange(len(self.positions), device=self.positions.device)
+
+
+class GraphedDecoder(PackedDecoder):
+    """The same step, replayed as a CUDA graph: one launch in place of a thousand."""
+
+    def __init__(self, policy: Policy, places: int, capacity: int) -> None:
+        super().__init__(policy, places, capacity)
+        self.tokens = torch.zeros_like(self.positions)  # a graph reads fixed addresses
+        self.graphs: dict[int, Any] = {}
+
+    def forward(self, tokens: Tensor, length: int) -> Prediction:
+        n = len(tokens)
+        self.tokens[:n] = tokens
+        # A graph for each power of 4, as one costs about ten steps to make. Spare places idle.
+        size = min(next(4**i for i in range(3, 99) if 4**i >= n), self.places)
+        if size not in self.graphs:
+            step = functools.partial(super().forward, self.tokens[:size], self.capacity)
+            self.graphs[size] = capture(step)
+        logits, hidden = self.graphs[size]()
+        return logits[:n], hidden[:n]

@@ -1,0 +1,59 @@
+"""Decoding on a GPU: a step as one CUDA graph, and its attention as one kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.logprobs import uses_triton
+
+Step = Callable[[], tuple[Tensor, ...]]
+latest: dict[int, Any] = {}  # each device's last graph, whose memory the next one takes over
+
+
+def decode_kernel(q: Tensor, v: Tensor) -> Callable[..., Tensor] | None:
+    if q.is_cuda and q.itemsize == 2 and q.shape[-1] == v.shape[-1] and uses_triton(q.device):
+        from rlhf.kernels import decode_attention
+
+        return decode_attention
+    return None
+
+
+@functools.cache
+def side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # kept, as cuBLAS holds a workspace for every new stream
+
+
+def capture(step: Step) -> Step:
+    """`step`, replayed from a graph. It must be safe to run twice on the same inputs."""
+    device, graph = torch.cuda.current_device(), torch.cuda.CUDAGraph()
+    stream, mode = side_stream(device), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        # A step that waits for the device raises here, cleanly, and not halfway through a capture.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            eager = step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        # Not `torch.cuda.graph`, which empties the allocator's cache, nor the global error mode,
+        # which would also fail on what nccl's threads do meanwhile.
+        pool = latest[device].pool() if device in latest else None
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            outputs = step()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    latest[device] = graph
+
+    def replay() -> tuple[Tensor, ...]:
+        graph.replay()
+        return outputs
+
+    for got, want in zip(replay(), eager, strict=True):
+        if (got - want).float().norm() > 1e-2 * want.float().norm():
+            raise RuntimeError("a step gives other numbers when it is replayed as a CUDA graph")
+    return replay
