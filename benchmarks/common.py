@@ -1,6 +1,7 @@
 """What the benchmarks share: options, measured processes, peers' environments and tables."""
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -15,14 +16,16 @@ import torch
 
 from rlhf.data import sources
 from rlhf.data.layouts import Columns
-from rlhf.pretrained.load import bf16_is_fast
+from rlhf.flags.groups import ModelFlags
+from rlhf.pretrained.load import choose_dtype
 
 ROOT = Path(__file__).parent.parent
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 JUDGED = {"reward_model_name_or_path": JUDGE, "reward_label": "POSITIVE", "reward_input": "text"}
-# The faster type on this CPU. Where bf16 is emulated, a race in it would only time the emulation.
-DTYPE = "bfloat16" if bf16_is_fast(torch.device("cpu")) else "float32"
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The faster type here. Where bf16 is emulated, a race in it would only time the emulation.
+DTYPE = str(choose_dtype(ModelFlags(), DEVICE)).removeprefix("torch.")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 DATA = {
@@ -141,27 +144,63 @@ def peer_python(name: str, work: Path) -> Path:
     return folder / "bin/python"
 
 
-def race(contenders: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
-    """The median seconds of each, taking turns after one warm-up."""
+def race(
+    contenders: dict[Any, Callable[[], Any]], repeats: int, warm_up: bool = True
+) -> dict[Any, float]:
+    """The median seconds of each, taking turns."""
     times: dict[Any, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
+    for _ in range(warm_up + repeats):
         for name, contender in contenders.items():
             start = time.perf_counter()
             contender()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
+
+
+class PeakMemory:
+    """How far memory has risen since this was made. On a CPU, only beyond the earlier peak."""
+
+    def __init__(self) -> None:
+        self.start = 0
+        if DEVICE.type == "cuda":
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+        self.start = self.bytes()
+
+    def bytes(self) -> int:
+        if DEVICE.type == "cuda":
+            return torch.cuda.max_memory_allocated() - self.start
+        import resource  # Windows has none
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT - self.start
+
+
+def memory_formula(policy: Any, batch: Any, checkpointing: bool) -> float:
+    """The bytes that docs/gpu.md promises for training on one rank, in 16 bits."""
+    trained = sum(p.numel() for p in policy.parameters() if p.requires_grad)
+    frozen = sum(p.nbytes for p in policy.parameters() if not p.requires_grad)
+    config, tokens = policy.net.config, batch.input_ids.numel()
+    activations = config.hidden_size * config.num_hidden_layers * (4 if checkpointing else 50)
+    copies = 0 if checkpointing else 2 * trained
+    return (
+        16 * trained
+        + frozen
+        + copies
+        + tokens * activations
+        + 2 * len(batch.rows) * policy.vocab_size
+    )
+
+
+def row(cells: list[Any]) -> None:
+    texts = (f"{x:.2f}" if isinstance(x, float) else str(x) for x in cells)
+    print("|", " | ".join(texts), "|", flush=True)
 
 
 def table(header: list[str], rows: list[list[Any]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print(
-            "|",
-            " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row),
-            "|",
-            flush=True,
-        )
+    for cells in [header, ["---"] * len(header), *rows]:
+        row(cells)
 
 
 def figure(columns: int) -> tuple[Any, Any]:

@@ -1,42 +1,77 @@
-"""Sampled tokens a second, beside transformers' `generate` with its weights in the compute type."""
+"""Seconds to sample, beside transformers' `generate` with its weights in the compute type."""
 
+import argparse
+import random
+import tempfile
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import common
-from rlhf.flags.groups import ModelFlags
+from benchmarks import common, random_models
+from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
 from rlhf.memory import keep_freed_memory
 from rlhf.pretrained import load_policy
 
-PROMPT, NEW = 16, 32
+JOBS = {  # prompts, samples of each, shortest and longest prompt, new tokens
+    "rollouts": (32, 1, 32, 224, 128),
+    "groups": (4, 8, 190, 210, 32),
+    "chat": (1, 1, 64, 64, 64),
+}
+
+
+def compare(model: str, jobs: dict[str, tuple[int, ...]], repeats: int) -> list[list[Any]]:
+    """For each job, the seconds of ours, ours under LoRA and `generate`. No sample ends early."""
+    tokenizer, rng, rows = AutoTokenizer.from_pretrained(model), random.Random(0), []
+    policies = [
+        load_policy(TuningFlags(model_name_or_path=model, use_peft=lora), tokenizer)
+        for lora in (False, True)
+    ]
+    device, vocabulary = policies[0].device, range(1, policies[0].vocab_size)
+    stock = AutoModelForCausalLM.from_pretrained(model, dtype=policies[0].dtype).to(device)
+    stock.generation_config.eos_token_id = None
+    for name, (count, samples, shortest, longest, new) in jobs.items():
+        distinct = [rng.choices(vocabulary, k=rng.randint(shortest, longest)) for _ in range(count)]
+        prompts, width = [p for p in distinct for _ in range(samples)], max(map(len, distinct))
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+        inputs = (tokenizer, prompts, [[i] for i in range(len(prompts))], Sampling(new, []))
+        options = {"max_new_tokens": new, "do_sample": True, "top_k": 0, "pad_token_id": 0}
+        contenders = {
+            "ours": partial(generate, policies[0], *inputs),
+            "LoRA": partial(generate, policies[1], *inputs),
+            "generate": partial(stock.generate, ids, attention_mask=ids.ne(0).long(), **options),
+        }
+        for contender in contenders.values() if device.type == "cpu" else ():
+            warm_up(contender)
+        seconds = common.race(contenders, repeats, warm_up=device.type != "cpu")
+        rows.append([name, *seconds.values(), f"{seconds['generate'] / seconds['ours']:.2f}×"])
+    return rows
+
+
+def warm_up(contender: partial) -> None:
+    """With two tokens of one prompt, as a whole job can take a CPU a minute."""
+    if contender.func is generate:
+        generate(*contender.args[:2], [[1, 2]], [[0]], Sampling(2, []))
+    else:
+        contender.func(contender.args[0][:1, -2:], max_new_tokens=2, pad_token_id=0)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    shapes = ", ".join(random_models.SHAPES)
+    parser.add_argument("--model", default=common.SMOL, help=f"or, with random weights, {shapes}")
+    parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
     keep_freed_memory()  # for both
-    rows = []
-    for name in (common.DISTILGPT2, common.SMOL):
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        policy = load_policy(ModelFlags(model_name_or_path=name), tokenizer)
-        stock = AutoModelForCausalLM.from_pretrained(name, dtype=policy.dtype).to(policy.device)
-        stock.generation_config.eos_token_id = None  # neither side stops early
-        for size in (1, 32):
-            ids = torch.randint(1000, 9000, (size, PROMPT), device=policy.device)
-            seeds, mask = [[i] for i in range(size)], torch.ones_like(ids)
-            ours = partial(generate, policy, tokenizer, ids.tolist(), seeds, Sampling(NEW, []))
-            theirs = partial(
-                stock.generate,
-                ids,
-                attention_mask=mask,
-                max_new_tokens=NEW,
-                do_sample=True,
-                top_k=0,
-            )
-            a, b = common.race({"ours": ours, "generate": theirs}, repeats=5).values()
-            rows.append([name, size, round(size * NEW / a), round(size * NEW / b), f"{b / a:.2f}×"])
-    common.table(["model", "batch", "ours", "generate", "faster"], rows)
+    with tempfile.TemporaryDirectory() as folder:
+        if args.model in random_models.SHAPES:
+            args.model = str(random_models.save_shape(Path(folder), args.model))
+        rows = compare(args.model, {name: JOBS[name] for name in args.jobs}, args.repeats)
+    common.table(["job", "ours", "under LoRA", "generate", "faster"], rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import common, learn_walks
+from benchmarks import common, gpu_check, learn_walks
+from rlhf import probe
 from tests.running import ROOT, SCRIPTS
 
 
@@ -12,9 +13,20 @@ def test_gpu_check_runs_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--tiny"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for script in SCRIPTS:  # a reward model has no vocabulary head to compare
-        [row] = [line for line in done.stdout.splitlines() if f"| train_{script}.py |" in line]
-        assert row.count("| ok") == (1 if script == "reward" else 2)
+    for script in SCRIPTS:
+        assert f"| train_{script}.py | ok |" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "name, stand_in",
+    [("why_not_packed", lambda *_: "a leak"), ("why_not_decoded", lambda *_: "other logits")],
+)
+def test_gpu_check_fails_when_a_short_cut_turns_itself_off(monkeypatch, capsys, name, stand_in):
+    monkeypatch.setattr(probe, name, stand_in)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--only", "short cuts"])
+    with pytest.raises(SystemExit, match="True"):
+        gpu_check.main()
+    assert "| short cuts | FAILED |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("wrong", [2.1, float("nan")])

@@ -1,14 +1,18 @@
-"""What only a GPU can show. `make gpu-check` runs these."""
+"""What only a GPU can show. Without one they are skipped."""
 
 import math
 
 import pytest
 import torch
 
-from rlhf import logprobs
-from tests import running
+from rlhf import logprobs, probe
+from rlhf.decoding import GraphedDecoder, PaddedDecoder
+from rlhf.generate import Sampling, generate
+from tests import running, tiny
 from tests.test_attention import compare_with_each_sequence_alone
+from tests.test_generate import TOKENIZER
 from tests.test_logprobs import compare_under_autocast, compare_with_autograd
+from tests.test_model import PADDED, policy_from
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)
@@ -39,9 +43,56 @@ def test_offsets_past_int32():
     check_offsets_past_int32(GPU)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_packed_attention(dtype):
     compare_with_each_sequence_alone(0, 90, dtype=dtype, device=GPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seed", range(8))
+def test_decode_attention(seed, dtype):
+    from tests.test_kernels import compare_decode_attention
+
+    compare_decode_attention(seed, dtype, GPU, longest=700)
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "bert"])
+def test_samples_equal_the_cpus(saved, family):
+    """With places reused, samples of many lengths, and graphs of two sizes."""
+    prompts = [list(range(5, 6 + i % 9)) for i in range(150)]
+    seeds, sampling = [[i] for i in range(150)], Sampling(20, list(range(30)), stop_sequences=["e"])
+    cpu, gpu = (policy_from(saved(family), device=device) for device in ("cpu", "cuda"))
+    want, got = (
+        generate(p, TOKENIZER, prompts, seeds, sampling, batch_size=80) for p in (cpu, gpu)
+    )
+    assert got == want
+    assert probe.choose_decoder(gpu, 30) is (PaddedDecoder if family in PADDED else GraphedDecoder)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "bert"])
+def test_the_probes_reach_the_same_verdicts_in_16_bits(saved, family, dtype):
+    policy = policy_from(saved(family), dtype, device="cuda")
+    generate(policy, TOKENIZER, [[5]], [[0]], Sampling(3, []))
+    assert policy.transform is not None and policy.packed == (family not in PADDED)
+    assert policy.decoders == {PaddedDecoder if family in PADDED else GraphedDecoder: True}
+
+
+def test_a_step_that_waits_for_the_device_runs_without_a_graph(saved, capsys):
+    policy = policy_from(saved("llama"), device="cuda")
+    inputs = (TOKENIZER, [[5, 6]], [[0]], Sampling(9, []))
+    want, policy.decoders = generate(policy, *inputs), {}
+    policy.net.model.norm.register_forward_hook(lambda _, x, y: y * bool(y.any()))
+    assert generate(policy, *inputs) == want
+    assert "without CUDA graphs" in capsys.readouterr().err
+
+
+def test_sampling_again_and_again_holds_no_more_memory(saved):
+    policy, held = policy_from(saved("llama"), "bfloat16", device="cuda"), []
+    for _ in range(12):
+        generate(policy, TOKENIZER, [[5]] * 70, [[0]] * 70, Sampling(9, []))
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert held[-1] == held[3]
 
 
 @pytest.mark.parametrize("script", running.SCRIPTS)

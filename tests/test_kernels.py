@@ -1,22 +1,27 @@
 """The Triton kernels without a GPU: run in Triton's interpreter, and compiled for two GPUs."""
 
 import os
+import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from rlhf import logprobs
 from rlhf.logprobs import Tiling, Transform
 from tests.running import ROOT
 from tests.test_logprobs import compare_with_autograd
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 from rlhf import kernels  # noqa: E402
 
+BROKEN = Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4")
 interpreted = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="test_cuda.py runs them natively"
+    torch.cuda.is_available() or BROKEN,
+    reason="test_cuda.py runs them natively, or this interpreter cannot loop under this numpy",
 )
 TRITON = Tiling(3, 40, kernels.tile_forward, kernels.tile_backward)
 
@@ -82,3 +87,28 @@ def test_kernels_compile_for_sm_80_and_sm_90(tmp_path):
         [sys.executable, "-c", COMPILE], env=environment, cwd=ROOT, capture_output=True, text=True
     )
     assert done.stdout.count("compiled") == 8, done.stderr
+
+
+def compare_decode_attention(seed, dtype, device="cpu", longest=40):
+    """Odd head sizes and groups, and rubbish in the cache beyond each sequence's length."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    size, kv_heads, group = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 3, 17])
+    d, capacity = rng.choice([8, 64, 80, 256]), longest + 1
+    q, k, v = (torch.randn(size, n * kv_heads, d).to(device, dtype) for n in (group, 1, 1))
+    before = torch.randn(2, size + 1, kv_heads, capacity, d).to(device, dtype)
+    positions = [rng.choice([0, 32, longest, rng.randrange(longest)]) for _ in range(size)]
+    cache, at = before.clone(), torch.tensor(positions, device=device)
+    got = kernels.decode_attention(q, k, v, *cache, at, 0.2)
+    for i, p in enumerate(positions):
+        before[0, i, :, p], before[1, i, :, p] = k[i], v[i]
+        keys, values = before[:, i, :, : p + 1].float().repeat_interleave(group, dim=1)
+        want = (q[i, :, None].float() @ keys.mT * 0.2).softmax(-1) @ values
+        assert (got[i] - want[:, 0]).norm() < 1e-2 * want.norm()
+    assert torch.equal(cache, before)
+
+
+@interpreted
+@pytest.mark.parametrize("seed", range(8))
+def test_decode_attention(seed):
+    compare_decode_attention(seed, torch.float16)  # the interpreter's bf16 products are wrong

@@ -22,6 +22,8 @@ EXAMPLES = [
     Example([Sequence.join([2], [0])]),
 ]
 PADDED = {"bloom", "gemma2", "mistral", "lfm2"}
+if not hf.GPTJModel.is_backend_compatible():  # as in transformers 5.17
+    PADDED.add("gptj")
 
 
 def flags_of(folder, dtype="float32", **flags):
