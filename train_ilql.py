@@ -10,16 +10,21 @@ Heads on the language model learn what each next token is worth. With u = Q̄(s,
 
 Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
 high reward by log π + decode_beta·(Q̄ − V). As in trlx, whose HH example gives the defaults, one
-trunk carries the policy and all the heads; the paper has a model for each.
+backbone carries the policy and all the heads; the paper has a model for each.
 
     python train_ilql.py                # the demo
     torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
 """
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Example, count_answer_tokens
 from rlhf.data import load_data
@@ -29,7 +34,9 @@ from rlhf.losses import ilql_loss
 from rlhf.messages import notice
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import episode_rewards
-from rlhf.run import Metrics, Run, Sampler, launch
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
+from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
 @dataclass
@@ -56,6 +63,7 @@ class Args(GenerativeFlags):
     save_steps: int = 10_000
     max_new_tokens: int = 128
     top_k: int = 20
+    has_grad_scaler = True
 
 
 def main(args: Args) -> None:
@@ -64,8 +72,17 @@ def main(args: Args) -> None:
     policy = load_policy(args, data.tokenizer)
     heads = ILQLHeads(policy.hidden_size, policy.vocab_size, args.two_qs, args.fused_logprobs)
     add_heads(policy, heads, args)
-    sampler = Sampler(args, data, policy)
-    model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
     reward_std, reward_mean = map(float, torch.std_mean(data.train_rewards()))
     still_random = (1 - args.alpha) ** (run.total_steps // args.steps_for_target_q_sync)
@@ -76,25 +93,27 @@ def main(args: Args) -> None:
         """The loss of these examples, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(examples)
         metrics = Metrics()
-        for batch in run.micro_batches(examples):
-            logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
-            loss, stats = ilql_loss(
-                logp,
-                values.q,
-                values.q_logsumexp,
-                values.target_q,
-                values.v,
-                rewards=episode_rewards(batch, reward_mean, reward_std),
-                done=batch.is_last,
-                n_tokens=n_tokens,
-                tau=args.tau,
-                gamma=args.gamma,
-                beta=args.beta,
-                cql_scale=args.cql_scale,
-                awac_scale=args.awac_scale,
-            )
-            if backward:
-                loss.backward()
+        batches = micro_batches(policy, examples, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
+                loss, stats = ilql_loss(
+                    logp,
+                    values.q,
+                    values.q_logsumexp,
+                    values.target_q,
+                    values.v,
+                    rewards=episode_rewards(batch, reward_mean, reward_std),
+                    done=batch.is_last,
+                    n_tokens=n_tokens,
+                    tau=args.tau,
+                    gamma=args.gamma,
+                    beta=args.beta,
+                    cql_scale=args.cql_scale,
+                    awac_scale=args.awac_scale,
+                )
+                if backward:
+                    scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
         return metrics.total() | {"tokens": n_tokens}
 
@@ -106,14 +125,22 @@ def main(args: Args) -> None:
         for decode_beta in args.decode_beta:
             steer = partial(heads.steer, beta=decode_beta)
             samples += sampler(data.eval_prompts, steer=steer, tags={"beta": decode_beta})
-        run.log_eval(metrics, samples)
+        run.log_eval(metrics, samples, reward(samples))
 
-    if run.step == 0:  # not when resuming
+    if run.eval_due():
         evaluate()
     for step in run.steps():
         metrics = run_loss(data.examples(step), backward=True)
-        metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step_if_finite(metrics["loss"])
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(metrics["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        metrics |= {"grad_norm": grad_norm, "lr": schedule.get_last_lr()[0]}
+        schedule.step()
         if step % args.steps_for_target_q_sync == 0:
             heads.sync_targets(args.alpha)
 

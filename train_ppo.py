@@ -16,10 +16,15 @@ are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
         --reward_model_name_or_path REWARD_MODEL --train_file PROMPTS.jsonl
 """
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, Example, count_answer_tokens
 from rlhf.data import load_data
@@ -30,7 +35,18 @@ from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Reference
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
-from rlhf.run import Metrics, Run, Sampler, launch, mean_of, mean_over_tokens
+from rlhf.run import (
+    Metrics,
+    PolicySampler,
+    Reward,
+    Run,
+    launch,
+    mean_of,
+    mean_over_tokens,
+    world_size,
+)
+from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
 @dataclass
@@ -57,38 +73,53 @@ class Args(RolloutFlags):
     max_steps: int | None = 200
     learning_rate: float = 1.5e-5
     save_steps: int = 50
+    has_grad_scaler = True
 
 
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
-    policy = load_policy(args, data.tokenizer, lora_dropout=False)  # it would put noise in ρ
+    # No dropout, so that π / π_old is exactly 1 at the first update.
+    policy = load_policy(args, data.tokenizer, lora_dropout=False)
     reference = Reference(policy)
     add_heads(policy, ValueHead(policy.hidden_size), args)
-    sampler = Sampler(args, data, policy)  # it holds the reward model, too
-    kl_controller = (
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+    kl = (
         AdaptiveKLController(args.init_kl_coef, args.kl_target, args.kl_horizon)
         if args.adap_kl_ctrl
         else FixedKLController(args.init_kl_coef)
     )
-    model, optimizer = run.start(policy, kl=kl_controller)  # `policy` inside DDP, and AdamW
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler, kl=kl)
 
     def old_and_reference(batch: Batch) -> list[Tensor]:
-        """log π_old, v_old and log π_ref. The sampler's own would be rounded differently."""
+        """Recomputed with the training forward: cached decoding rounds slightly differently."""
         logp, _, values = policy(batch, args.temperature)
         return [logp, values, reference(batch, args.temperature).logp]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
         """Sample and score a step's rollouts, and work out how good each token was."""
-        samples = sampler(data.prompts(step), step)
-        rollouts = [sample.as_example() for sample in samples]
-        lengths = [rollout.n_answer_tokens for rollout in rollouts]
-        scores = torch.tensor([sample.reward for sample in samples]) - args.reward_baseline
+        with run.timed("sampling"):
+            samples = sampler(data.prompts(step), step)
+            rollouts = [sample.as_example() for sample in samples]
+        with run.timed("scoring"):
+            scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
+            logp, values, ref_logp = per_token(
+                policy, rollouts, args.micro_batch_tokens, old_and_reference
+            )  # [N] each
         unfinished = torch.tensor([not sample.completion.ended for sample in samples])
         scores -= args.missing_eos_penalty * unfinished
 
-        logp, values, ref_logp = run.per_token(rollouts, old_and_reference)  # [N], no gradient
-        rewards = token_rewards(logp - ref_logp, scores, lengths, kl_controller.coef)
+        lengths = [rollout.n_answer_tokens for rollout in rollouts]
+        rewards = token_rewards(logp - ref_logp, scores, lengths, kl.coef)
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
         returns = advantages + values
         buffer = RolloutBuffer(
@@ -96,35 +127,43 @@ def main(args: Args) -> None:
         )
         return buffer, rollout_stats(scores, logp, ref_logp)
 
+    @run.timed("updates")
     def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
         """One update of the weights, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(minibatch)
         metrics = Metrics()
-        for batch in run.micro_batches(minibatch):
-            old = buffer.at(batch)
-            logp, entropy, values = model(batch, args.temperature, entropy=True)
-            policy_loss, policy_stats = ppo_policy_loss(
-                logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
-            )
-            value_loss, value_stats = ppo_value_loss(
-                values, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
-            )
-            loss = policy_loss + args.vf_coef * value_loss
-            loss.backward()
+        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                old = buffer.at(batch)
+                logp, entropy, values = model(batch, args.temperature, entropy=True)
+                policy_loss, policy_stats = ppo_policy_loss(
+                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                )
+                value_loss, value_stats = ppo_value_loss(
+                    values, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
+                )
+                loss = policy_loss + args.vf_coef * value_loss
+                scaler.scale(loss * world_size()).backward()
             metrics.add(policy_stats | value_stats | {"loss": loss})
             metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
+        totals = metrics.total()
 
-        totals = metrics.total() | {"tokens": n_tokens, "grad_norm": optimizer.clip_grad_norm()}
-        if totals["ppo/policy/ratio"] > args.ratio_threshold:
-            optimizer.skip()
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm) and totals["ppo/policy/ratio"] <= args.ratio_threshold:
+            optimizer.step()
         else:
-            optimizer.step_if_finite(totals["loss"])
-        return totals
+            run.count_skipped(totals["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        return totals | {"tokens": n_tokens, "grad_norm": grad_norm}
 
     def evaluate() -> None:
-        run.log_eval({}, sampler(data.eval_prompts))
+        samples = sampler(data.eval_prompts)
+        run.log_eval({}, samples, reward(samples))
 
-    if run.step == 0:  # not when resuming
+    if run.eval_due():
         evaluate()
     for step in run.steps():
         buffer, rollout_metrics = collect(step)
@@ -138,10 +177,12 @@ def main(args: Args) -> None:
             if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
                 break
 
-        metrics = mean_of(updates) | rollout_metrics | {"objective/kl_coef": kl_controller.coef}
+        metrics = mean_of(updates) | rollout_metrics
+        metrics |= {"objective/kl_coef": kl.coef, "lr": schedule.get_last_lr()[0]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
         metrics["ppo/val/var_explained"] = buffer.explained_variance(value_error)
-        kl_controller.update(metrics["objective/kl"], args.batch_size)
+        kl.update(metrics["objective/kl"], args.batch_size)
+        schedule.step()
 
         run.log(metrics)
         if run.eval_due():

@@ -10,16 +10,23 @@ AutoModelForSequenceClassification.
     torchrun --nproc_per_node 2 train_reward.py --model_name_or_path MODEL --train_file PAIRS.jsonl
 """
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Example
 from rlhf.data import load_data
 from rlhf.flags import TrainingFlags, flag
 from rlhf.losses import reward_loss
 from rlhf.pretrained import new_reward_model
-from rlhf.run import Metrics, Run, launch
+from rlhf.run import Metrics, Run, launch, world_size
+from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
 @dataclass
@@ -36,22 +43,36 @@ class Args(TrainingFlags):
 
     per_device_train_batch_size: int = 8
     lr_scheduler_type: str = "linear"
+    has_grad_scaler = True
 
 
 def main(args: Args) -> None:
     data = load_data(args, "reward_pairs")
     run = Run(args, data, show=("loss", "accuracy"))
-    reward_model = new_reward_model(args, data.tokenizer, data.reward_input)
-    model, optimizer = run.start(reward_model)  # `reward_model` inside DDP, and AdamW
+    judge = new_reward_model(args, data.tokenizer, data.reward_input)
+
+    model = DDP(judge, **prepare_for_ddp(judge)) if world_size() > 1 else judge
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(judge, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(judge.device.type, enabled=judge.dtype == torch.float16)
+    run.keep(reward_model=judge, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
     def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         metrics = Metrics()
-        for batch in run.micro_batches(pairs):
-            r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
-            loss, stats = reward_loss(r_w, r_l, len(pairs), margin=args.margin, center=args.center)
-            if backward:
-                loss.backward()
+        batches = micro_batches(judge, pairs, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
+                loss, stats = reward_loss(
+                    r_w, r_l, len(pairs), margin=args.margin, center=args.center
+                )
+                if backward:
+                    scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
         return metrics.total() | {"tokens": sum(len(s.ids) for p in pairs for s in p.sequences)}
 
@@ -60,12 +81,20 @@ def main(args: Args) -> None:
         held_out = data.held_out()
         run.log_eval(run_loss(held_out, backward=False) if held_out else {})
 
-    if run.step == 0:  # not when resuming
+    if run.eval_due():
         evaluate()
     for step in run.steps():
         metrics = run_loss(data.examples(step), backward=True)
-        metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step_if_finite(metrics["loss"])
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(judge.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(metrics["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        metrics |= {"grad_norm": grad_norm, "lr": schedule.get_last_lr()[0]}
+        schedule.step()
 
         run.log(metrics)
         if run.eval_due():

@@ -9,9 +9,14 @@ began, so the loss starts at ln 2.
     python -m examples.train_dpo --model_name_or_path MODEL --train_file PAIRS.jsonl
 """
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Example, count_answer_tokens
 from rlhf.data import load_data
@@ -19,7 +24,9 @@ from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import reward_loss
 from rlhf.model import Reference
 from rlhf.pretrained import load_policy
-from rlhf.run import Metrics, Run, Sampler, launch
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
+from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
 @dataclass
@@ -33,6 +40,7 @@ class Args(GenerativeFlags):
     learning_rate: float = 1e-6
     lr_scheduler_type: str = "cosine"
     gradient_checkpointing: bool = True
+    has_grad_scaler = True
 
 
 def main(args: Args) -> None:
@@ -40,19 +48,30 @@ def main(args: Args) -> None:
     run = Run(args, data, show=("loss", "margin", "accuracy"))
     policy = load_policy(args, data.tokenizer)
     reference = Reference(policy)
-    sampler = Sampler(args, data, policy)
-    model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
     def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(pairs)
         metrics = Metrics()
-        for batch in run.micro_batches(pairs):
-            log_ratio = model(batch).logp - reference(batch).logp  # [N]
-            r_w, r_l = (args.beta * batch.answer_sum(log_ratio)).view(-1, 2).unbind(1)
-            loss, stats = reward_loss(r_w, r_l, len(pairs), margin=0.0, center=0.0)
-            if backward:
-                loss.backward()
+        batches = micro_batches(policy, pairs, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                log_ratio = model(batch).logp - reference(batch).logp  # [N]
+                r_w, r_l = (args.beta * batch.answer_sum(log_ratio)).view(-1, 2).unbind(1)
+                loss, stats = reward_loss(r_w, r_l, len(pairs), margin=0.0, center=0.0)
+                if backward:
+                    scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
         return metrics.total() | {"tokens": n_tokens}
 
@@ -60,14 +79,23 @@ def main(args: Args) -> None:
     def evaluate() -> None:
         held_out = data.held_out()
         metrics = run_loss(held_out, backward=False) if held_out else {}
-        run.log_eval(metrics, sampler(data.eval_prompts))
+        samples = sampler(data.eval_prompts)
+        run.log_eval(metrics, samples, reward(samples))
 
-    if run.step == 0:  # not when resuming
+    if run.eval_due():
         evaluate()
     for step in run.steps():
         metrics = run_loss(data.examples(step), backward=True)
-        metrics["grad_norm"] = optimizer.clip_grad_norm()
-        optimizer.step_if_finite(metrics["loss"])
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(metrics["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        metrics |= {"grad_norm": grad_norm, "lr": schedule.get_last_lr()[0]}
+        schedule.step()
 
         run.log(metrics)
         if run.eval_due():

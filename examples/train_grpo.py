@@ -12,10 +12,15 @@ prompts, and --mini_batch_size answers; if unset, a pass has 8 × --group_size u
         --reward_fn FILE.py:NAME
 """
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, Example, count_answer_tokens
 from rlhf.data import load_data
@@ -24,7 +29,9 @@ from rlhf.losses import ppo_policy_loss
 from rlhf.model import Reference
 from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, rollout_stats, whiten
-from rlhf.run import Metrics, Run, Sampler, launch, mean_of
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, mean_of, world_size
+from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
 @dataclass
@@ -45,56 +52,82 @@ class Args(RolloutFlags):
     def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
         return self.batch_size * self.group_size
 
+    has_grad_scaler = True
+
 
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
-    policy = load_policy(args, data.tokenizer, lora_dropout=False)  # it would put noise in ρ
+    # No dropout, so that π / π_old is exactly 1 at the first update.
+    policy = load_policy(args, data.tokenizer, lora_dropout=False)
     reference = Reference(policy)
-    sampler = Sampler(args, data, policy)  # it holds the reward model, too
-    model, optimizer = run.start(policy)  # `policy` inside DDP, and AdamW
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
     def old_and_reference(batch: Batch) -> list[Tensor]:
-        """What a token had before the updates. The sampler's cache would round differently."""
+        """Recomputed with the training forward: cached decoding rounds slightly differently."""
         return [policy(batch, args.temperature).logp, reference(batch, args.temperature).logp]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
         """Sample and score a step's rollouts, and work out how good each token was."""
         prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
-        samples = sampler(prompts, step)
-        rollouts = [sample.as_example() for sample in samples]
-        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
-        scores = torch.tensor([sample.reward for sample in samples])
+        with run.timed("sampling"):
+            samples = sampler(prompts, step)
+            rollouts = [sample.as_example() for sample in samples]
+        with run.timed("scoring"):
+            scores = torch.tensor(reward(samples))  # [rollouts]
+            logp, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, old_and_reference)
 
-        logp, ref_logp = run.per_token(rollouts, old_and_reference)  # [N], no gradient
+        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
         advantages = relative.repeat_interleave(lengths)
         buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
         return buffer, rollout_stats(scores, logp, ref_logp)
 
+    @run.timed("updates")
     def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
         """One update of the weights, of which each rank runs its share in micro-batches."""
         n_tokens = count_answer_tokens(minibatch)
         metrics = Metrics()
-        for batch in run.micro_batches(minibatch):
-            old = buffer.at(batch)
-            logp = model(batch, args.temperature).logp
-            policy_loss, policy_stats = ppo_policy_loss(
-                logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
-            )
-            log_ratio = old.ref_logp - logp
-            loss = policy_loss + args.beta * (log_ratio.exp() - log_ratio - 1).sum() / n_tokens
-            loss.backward()
+        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                old = buffer.at(batch)
+                logp = model(batch, args.temperature).logp
+                policy_loss, policy_stats = ppo_policy_loss(
+                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                )
+                log_ratio = old.ref_logp - logp
+                kl = (log_ratio.exp() - log_ratio - 1).sum() / n_tokens
+                loss = policy_loss + args.beta * kl
+                scaler.scale(loss * world_size()).backward()
             metrics.add(policy_stats | {"loss": loss})
+        totals = metrics.total()
 
-        totals = metrics.total() | {"tokens": n_tokens, "grad_norm": optimizer.clip_grad_norm()}
-        optimizer.step_if_finite(totals["loss"])
-        return totals
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(totals["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        return totals | {"tokens": n_tokens, "grad_norm": grad_norm}
 
     def evaluate() -> None:
-        run.log_eval({}, sampler(data.eval_prompts))
+        samples = sampler(data.eval_prompts)
+        run.log_eval({}, samples, reward(samples))
 
-    if run.step == 0:  # not when resuming
+    if run.eval_due():
         evaluate()
     for step in run.steps():
         buffer, rollout_metrics = collect(step)
@@ -104,7 +137,10 @@ def main(args: Args) -> None:
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
             updates += [update(minibatch, buffer) for minibatch in minibatches]
 
-        run.log(mean_of(updates) | rollout_metrics)
+        metrics = mean_of(updates) | rollout_metrics | {"lr": schedule.get_last_lr()[0]}
+        schedule.step()
+
+        run.log(metrics)
         if run.eval_due():
             evaluate()
         if run.checkpoint_due():

@@ -22,7 +22,8 @@ class AdaptiveKLController:
     def update(self, kl: float, batch_size: int) -> None:
         """`kl` is summed over each answer's tokens, then averaged over the batch."""
         error = min(max(kl / self.target - 1, -0.2), 0.2)
-        self.coef *= 1 + error * batch_size / self.horizon
+        # With a batch far longer than the horizon, the paper's factor would turn negative.
+        self.coef *= max(1 + error * batch_size / self.horizon, 0.5)
 
 
 def moved_too_far(policy_kl: float, target_kl: float) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
@@ -83,13 +83,14 @@ def call_reward_fn(
             "fn(prompts, completions, **columns), and name only columns that the rows have."
         ) from None
     result = fn(*call.args, **call.kwargs)
+    ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
     try:
-        scores = [float(score) for score in result]
+        scores = [float(score) for score in result] if ordered else []
     except (TypeError, ValueError):
         scores = []
     if len(scores) != len(prompts) or not all(map(math.isfinite, scores)):
         raise UserError(
             f"the reward function returned {result!r:.200} for {len(prompts)} completions. "
-            "It must return one finite number for each."
+            "It must return a list with one finite number for each."
         )
     return scores

@@ -1,12 +1,13 @@
 """Running the scripts: in this process, or as ranks forked from one that has done the imports."""
 
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from rlhf.flags import parse
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["sft", "orpo", "reward", "ilql", "ppo"]
+FIRST_RELEASE = ROOT / "tests/fixtures/first-release"  # the scripts of version 0.1.0, unchanged
 REWARD_FN = f"{ROOT / 'tests/tiny.py'}:reward"
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
@@ -26,6 +28,7 @@ FORK.set_forkserver_preload(
 
 def command(script, model, data, output, /, **flags):
     """A quick run's command line. A flag given as None is left out."""
+    script = kind_of(script)
     settings = {"model_name_or_path": model, "train_file": data, "output_dir": output}
     settings |= {"torch_dtype": "float32", "device": "cpu", "max_steps": 3, "batch_size": 4}
     settings |= {"learning_rate": 1e-3, "validation_split_percentage": 20}
@@ -44,13 +47,41 @@ def command(script, model, data, output, /, **flags):
 
 
 def module_of(script):
-    package = "examples." if script in ("dpo", "grpo") else ""
-    return importlib.import_module("sample" if script == "sample" else f"{package}train_{script}")
+    """A script is named as "sft", or is the path of a copy."""
+    if isinstance(script, Path):
+        return import_file(script)
+    module = "sample" if script == "sample" else f"train_{script}"
+    return importlib.import_module(
+        module if (ROOT / f"{module}.py").exists() else f"examples.{module}"
+    )
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location(f"copy_of_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    return module
+
+
+def kind_of(script):
+    return script.stem.split("_")[-1] if isinstance(script, Path) else script
+
+
+def edited(script, folder, *edits):
+    """A copy of a script, with each (old, new) replaced."""
+    path = script if isinstance(script, Path) else Path(module_of(script).__file__)
+    text = path.read_text(encoding="utf-8")
+    for old, new in edits:
+        assert old in text, old
+        text = text.replace(old, new)
+    copy = Path(tempfile.mkdtemp(dir=folder), path.name)
+    copy.write_text(text, encoding="utf-8")
+    return copy
 
 
 def call(script, argv):
     module = module_of(script)
-    module.main(parse(module.Args, [str(word) for word in argv], demo=script))
+    module.main(parse(module.Args, [str(word) for word in argv], demo=kind_of(script)))
 
 
 def as_rank(script, argv, environment, log, patch):
@@ -117,6 +148,10 @@ def steps(folder):
     return [row for row in read_log(folder) if "step_time" in row]
 
 
+def timeless(folder):
+    return [{k: x for k, x in row.items() if "time" not in k} for row in read_log(folder)]
+
+
 def weights(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     assert files
@@ -126,6 +161,5 @@ def weights(folder):
 def assert_identical(folder, other):
     """The same weights, metrics and samples, to the last bit."""
     torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
-    timeless = [[row | {"step_time": 0} for row in read_log(f)] for f in (folder, other)]
-    assert timeless[0] == timeless[1]
+    assert timeless(folder) == timeless(other)
     assert read_log(folder, "samples") == read_log(other, "samples")

@@ -8,7 +8,7 @@ from rlhf.data import Prompt
 from rlhf.flags import GenerativeFlags
 from rlhf.messages import UserError
 from rlhf.reward import call_reward_fn, label_score
-from rlhf.run.sampler import classifier_scorer
+from rlhf.run.scoring import classifier_scorer
 from tests import tiny
 
 SENTIMENT = ("NEGATIVE", "POSITIVE")
@@ -75,7 +75,10 @@ def test_a_language_model_is_no_reward_model(saved):
         scorer(saved())
 
 
-@pytest.mark.parametrize("result", [[1.0, math.nan], [1.0, None], [1.0], None, 3.0, [1, math.inf]])
+@pytest.mark.parametrize(
+    "result",
+    [[1.0, math.nan], [1.0, None], [1.0], None, 3.0, [1, math.inf], {0: 0.5, 1: 0.7}, {1, 2}, "12"],
+)
 def test_a_reward_function_must_return_one_finite_number_each(result):
     with pytest.raises(UserError, match="one finite number for each"):
         call_reward_fn(lambda **_: result, ["a", "b"], ["c", "d"], {})

@@ -15,8 +15,9 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
     """A field that is a flag.
 
     Rules: `aliases`; `choices`; the bounds `at_least`, `above`, `at_most` and `below`; `commas`,
-    for a list typed as a,b; `path`, which a config file may give relative to itself; and
-    `harmless`, for a flag that may change when a run resumes.
+    for a list typed as a,b; `path`, which a config file may give relative to itself;
+    `harmless`, for a flag that may change when a run resumes; and `model`, for one that names a
+    model, whose weights must then stay the same.
     """
     metadata = {"help": help, **rules}
     if isinstance(default, list):
@@ -55,7 +56,8 @@ class ModelFlags(Flags):
                                    aliases=["model_name"])
     tokenizer_name_or_path: str | None = flag(None, "if not the model's own", harmless=True)
     peft_path: str | None = flag(None, "a LoRA adapter to put on the model")
-    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where that is faster",
+    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where that is faster, and "
+                            "float16 on a GPU without it",
                             choices=["auto", "bfloat16", "float16", "float32"])
     device: str = flag("auto", "where to run", choices=["auto", "cpu", "cuda", "mps"],
                        harmless=True)
@@ -113,11 +115,14 @@ class TuningFlags(ModelFlags):
     ignore_router_loss: bool = flag(False, "train a mixture of experts without the auxiliary loss "
                                     "that its config asks for", harmless=True)
 
+    has_grad_scaler = False  # not a flag: a script that scales its loss sets it, to allow float16
+
     def check(self) -> None:
         super().check()
-        if self.torch_dtype == "float16":
-            raise UserError("float16 gradients underflow without loss scaling, which is not "
-                            "implemented. Train with --torch_dtype bfloat16 or float32.")
+        if self.torch_dtype == "float16" and not self.has_grad_scaler:
+            raise UserError("float16 gradients underflow without loss scaling. Train with "
+                            "--torch_dtype bfloat16 or float32, or give the script a GradScaler "
+                            "and has_grad_scaler = True, as train_sft.py has.")
         if self.use_peft and self.num_layers_unfrozen >= 0:
             raise UserError("--use_peft and --num_layers_unfrozen both choose what trains. "
                             "Give only one of them.")
@@ -164,8 +169,8 @@ class DataFlags(Flags):
 class OptimizerFlags(Flags):
     """optimizer"""
 
-    batch_size: int = flag(0, "rows (a pair is one) in a step, over all ranks; if unset, the next "
-                           "two × ranks", at_least=1)
+    batch_size: int = flag(0, "rows (a pair is one) in a step, over all ranks; if unset, "
+                           "per-device batch × accumulation steps × ranks", at_least=1)
     per_device_train_batch_size: int = flag(4, "rows on each rank", at_least=1, harmless=True)
     gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, harmless=True)
     micro_batch_tokens: int = flag(4096, "tokens in one forward pass: changes memory, never the "
@@ -245,7 +250,7 @@ class RewardFlags(Flags):
                                          path=True, harmless=True)
     num_eval_prompts: int = flag(4, "prompts sampled in an evaluation; all those of a file, unless "
                                  "this is given", at_least=0, harmless=True)
-    reward_model_name_or_path: str | None = flag(None, "a sequence classifier")
+    reward_model_name_or_path: str | None = flag(None, "a sequence classifier", model=True)
     reward_label: str | None = flag(None, "score this label's log-odds")
     reward_as_probability: bool = flag(False, "score its probability instead")
     reward_input: str | None = flag(None, "what the reward model reads; if unset, as it was "

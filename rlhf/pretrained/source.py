@@ -10,7 +10,7 @@ from typing import Any
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, first_line
 
-FORMAT = 1  # of everything that a run stores
+FORMAT = 2  # of everything that a run stores
 CARD = "rlhf.json"  # beside a saved model: what this project must remember about it
 NO_LIMIT = 2**31
 

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from rlhf import versions
-from rlhf.batch import Example, common_prefix
+from rlhf.batch import Batch, Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.model import Trunk
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
+TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
 
 
 def rank() -> int:
@@ -29,12 +31,12 @@ def rank() -> int:
 def join(device: torch.device) -> None:
     if world_size() == 1 or dist.is_initialized():
         return
-    store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+    store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     # torchrun's store outlives a restart, and would hand out the dead workers' addresses.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=rank(), world_size=world_size(), timeout=PATIENCE
+        backend, store=store, rank=rank(), world_size=world_size(), timeout=TIMEOUT
     )
 
 
@@ -59,79 +61,134 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def together(action: Callable[[], T], main_only: bool = False) -> T:
-    """Run `action` and wait for all. Returns rank 0's result, or raises any rank's UserError."""
-    result: Any = None
+def gather_results(action: Callable[[], T]) -> list[T]:
+    """Every rank's result of `action`. If it fails on one rank, it raises on all of them."""
     try:
-        if is_main_rank() or not main_only:
-            result = action()
-    except UserError as error:
-        result = error
+        result = action()
+    except Exception as error:
+        report = f"on rank {rank()}:\n{traceback.format_exc()}"
+        gather(error if isinstance(error, UserError) else UserError(report))
+        raise
     results = gather(result)
     for result in results:
         if isinstance(result, UserError):
             raise result
-    return results[0]
+    return results
 
 
-def spread(work: Callable[[list[int]], list[T]], count: int) -> list[T]:
-    """Divide `count` jobs over the ranks. Every rank gets all the results, in order."""
-    own = list(range(rank(), count, world_size()))
-    shares = gather(work(own) if own else [])
-    return [shares[i % world_size()][i // world_size()] for i in range(count)]
+def on_main_rank(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0 while the others wait. All get its result, or its error."""
+    result: Any = gather_results(lambda: action() if is_main_rank() else None)[0]
+    return result
+
+
+def spread(work: Callable[[range], list[T]], count: int) -> list[T]:
+    """Give each rank a stretch of `count` jobs. Every rank gets all the results, in order."""
+    own = range(count * rank() // world_size(), count * (rank() + 1) // world_size())
+    return [
+        result for share in gather_results(lambda: work(own) if own else []) for result in share
+    ]
 
 
 def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
-    """This rank's micro-batches. Ranks get similar numbers of tokens, and at least one batch."""
+    """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
 
     def tokens(example: Example) -> int:
         first, *others = (sequence.ids for sequence in example.sequences)
         return len(first) + sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
 
-    def cost(batch: list[Example]) -> int:
-        lengths = [len(sequence.ids) for example in batch for sequence in example.sequences]
-        return sum(sizes[example] for example in batch) if packed else len(lengths) * max(lengths)
+    def cost(part: list[Example]) -> int:
+        lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
+        return sum(sizes[example] for example in part) if packed else len(lengths) * max(lengths)
 
     sizes = {example: tokens(example) for example in examples}
+    groups = by_prompt(examples) if packed else []
+    if len(groups) < 2 * world_size():  # too few to balance, so the ranks divide them too
+        groups = [[e] for group in groups or [examples] for e in group]
     loads = [0] * world_size()
-    batches: list[list[Example]] = [[]]
-    for example in sorted(examples, key=sizes.__getitem__, reverse=True):
+    own: list[Example] = []
+    for group in sorted(groups, key=lambda group: sum(sizes[e] for e in group), reverse=True):
         lightest = loads.index(min(loads))
-        loads[lightest] += sizes[example]
-        if lightest == rank():
-            if batches[-1] and cost([*batches[-1], example]) > max_tokens:
-                batches.append([])
-            batches[-1].append(example)
-    return batches
+        loads[lightest] += sum(sizes[example] for example in group)
+        own += group if lightest == rank() else []
+    parts: list[list[Example]] = [[]]
+    for example in (e for group in (by_prompt(own) if packed else [own]) for e in group):
+        if parts[-1] and cost([*parts[-1], example]) > max_tokens:
+            parts.append([])
+        parts[-1].append(example)
+    return parts
 
 
-def wrap(model: Trunk) -> nn.Module:
-    """DDP that sums gradients: each loss has already divided by the count of all ranks."""
-    if world_size() == 1:
-        return model
+def by_prompt(examples: list[Example]) -> list[list[Example]]:
+    """Group answers to the same prompt: side by side in a packed batch, they compute it once."""
+    groups: dict[tuple[int, ...], list[Example]] = {}
+    for example in examples:
+        first = example.sequences[0]
+        prompt = first.ids[: [*first.is_answer, True].index(True, 1)]
+        groups.setdefault(tuple(prompt), []).append(example)
+    return list(groups.values())
 
-    def rehearse(module: nn.Module) -> None:
-        outputs = tree_leaves(module(model.collate([])))
-        sums = [x.sum() for x in outputs if x is not None and x.requires_grad]
-        torch.stack(sums).sum().backward()
 
-    def add(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        work = dist.all_reduce(bucket.buffer(), async_op=True)
-        return work.get_future().then(lambda done: done.value()[0])
+def micro_batches(
+    model: Trunk, examples: list[Example], max_tokens: int, include_prompt: bool = False
+) -> list[Any]:
+    """This rank's share of the examples, as batches of at most `max_tokens` each.
 
-    rehearse(model)
-    unused = any(p.requires_grad and p.grad is None for p in model.parameters())
-    model.zero_grad()
-    # Every rank loaded the same weights, so there is nothing to send at the start.
-    ddp = DistributedDataParallel(
-        model,
-        init_sync=False,
-        gradient_as_bucket_view=True,
-        find_unused_parameters=unused,
-        **versions.no_buffer_sync(),
+    A rank with no share gets one empty batch, so that it takes part in the backward pass.
+    """
+    parts = split(examples, max_tokens, model.packed)
+    return [model.collate(part, include_prompt) for part in parts]
+
+
+@torch.no_grad()
+def per_token(
+    model: Trunk, examples: list[Example], max_tokens: int, compute: Callable[[Batch], list[Tensor]]
+) -> Tensor:
+    """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
+    index = {example: i for i, example in enumerate(examples)}
+    own: dict[int, np.ndarray] = {}
+    for batch in micro_batches(model, examples, max_tokens):
+        if batch.examples:
+            lengths = [example.n_answer_tokens for example in batch.examples]
+            pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1)
+            own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
+    merged = {i: piece for share in gather(own) for i, piece in share.items()}
+    return torch.from_numpy(np.concatenate([merged[index[e]] for e in examples], axis=1))
+
+
+def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
+    """Allocate the model's gradients, and return the options to wrap it with.
+
+    DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
+    """
+    if isinstance(model, Trunk):
+        outputs = tree_leaves(model(model.collate([])))
+        used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]
+        torch.stack(used).sum().backward()
+        model.zero_grad(set_to_none=False)
+    hide_unused_parameters_warning(next(model.parameters()).device)
+    return {
+        "gradient_as_bucket_view": True,
+        # A loss may then leave out a head. It also stops DDP from rearranging its buffers after
+        # one update, which would make a resumed run round differently.
+        "find_unused_parameters": True,
+        "init_sync": not isinstance(model, Trunk),  # every rank has loaded the same weights
+        **versions.no_buffer_sync(),  # ranks may run different numbers of forward passes
+    }
+
+
+def hide_unused_parameters_warning(device: torch.device) -> None:
+    """DDP advises against `find_unused_parameters` once, from C++. Let a toy get the advice."""
+    with torch.device("meta"):  # which draws no random numbers
+        toy = nn.Linear(1, 1)
+    toy = DistributedDataParallel(
+        toy.to_empty(device=device), init_sync=False, find_unused_parameters=True
     )
-    ddp.register_comm_hook(None, add)
-    # DDP rearranges its buckets after one backward, which changes the order of sums. With that
-    # behind it, a resumed run rounds exactly as an unbroken one.
-    rehearse(ddp)
-    return ddp
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            toy(torch.zeros(1, device=device))
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)

@@ -60,7 +60,7 @@ def damage(checkpoint: Path) -> str | None:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.aside = path, path / ".partial"
+        self.path, self.temporary = path, path / ".partial"
         # The system releases it however the process dies. Within one process, as in a notebook
         # after an error, the next run takes it over.
         self.lock = FileLock(path / ".lock", is_singleton=True)
@@ -73,7 +73,8 @@ class Folder:
                 break
         return path
 
-    def claim(self, may_hold_result: bool) -> None:
+    def claim(self, may_hold_result: bool) -> bool:
+        """Lock the folder. Returns whether it holds an earlier result."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock.acquire(timeout=0)
@@ -94,6 +95,7 @@ class Folder:
                 "Add --resume to continue it or --overwrite_output_dir to replace it, "
                 "or give another --output_dir."
             )
+        return bool(found)
 
     def sign(self) -> str:
         (self.path / ".run").write_text(token := uuid.uuid4().hex, encoding="utf-8")
@@ -126,7 +128,7 @@ class Folder:
                 )
             if (fault := damage(checkpoint)) is None:
                 return checkpoint
-            notice(f"{checkpoint} is damaged ({fault}), so it is set aside and not used")
+            notice(f"{checkpoint} is damaged ({fault}), so it is renamed and not used")
             shutil.rmtree(damaged := checkpoint.with_suffix(".damaged"), ignore_errors=True)
             checkpoint.rename(damaged)
         return None
@@ -141,25 +143,25 @@ class Folder:
 
     def remove_checkpoints(self, keep: int = 0) -> None:
         for checkpoint in self.checkpoints()[: -keep or None]:
-            self.clear_aside()
-            checkpoint.rename(self.aside)  # first out of sight, so that none is ever half there
-        self.clear_aside()
+            self.clear_temporary()
+            checkpoint.rename(self.temporary)  # so that none is ever half deleted
+        self.clear_temporary()
 
-    def clear_aside(self) -> None:
-        if self.aside.exists():
-            shutil.rmtree(self.aside)
+    def clear_temporary(self) -> None:
+        if self.temporary.exists():
+            shutil.rmtree(self.temporary)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """The place to write before publishing."""
         try:
-            self.aside.mkdir(exist_ok=True)
-            yield self.aside
+            self.temporary.mkdir(exist_ok=True)
+            yield self.temporary
         except Exception as error:
             # safetensors and tokenizers wrap the system's error in their own.
             if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
                 raise
-            shutil.rmtree(self.aside, ignore_errors=True)
+            shutil.rmtree(self.temporary, ignore_errors=True)
             full = os.strerror(errno.ENOSPC) in str(error)
             found = self.checkpoints()
             last = f"{found[-1]} is still good" if found else "There is no earlier checkpoint"
@@ -168,28 +170,28 @@ class Folder:
                 f"{last}. Make room, then run again with --resume."
             ) from None
 
-    def flush_aside(self) -> None:
-        for path in [*self.aside.iterdir(), self.aside]:
+    def flush_temporary(self) -> None:
+        for path in [*self.temporary.iterdir(), self.temporary]:
             flush(path)
 
     def publish_checkpoint(self, state: dict[str, Any], keep: int | None) -> None:
-        with self.writing() as aside:
+        with self.writing() as temporary:
             files = {
-                path.name: checksum(path) for path in sorted(aside.iterdir()) if path.is_file()
+                path.name: checksum(path) for path in sorted(temporary.iterdir()) if path.is_file()
             }
-            write_json(aside / STATE, state | {"files": files})
-            self.flush_aside()
-            aside.rename(self.path / f"checkpoint-{state['step']}")
+            write_json(temporary / STATE, state | {"files": files})
+            self.flush_temporary()
+            temporary.rename(self.path / f"checkpoint-{state['step']}")
             flush(self.path)
         if keep:
             self.remove_checkpoints(keep)
 
     def publish_model(self) -> None:
         """The folder also holds the logs, so files move in one by one, and the marker last."""
-        with self.writing() as aside:
-            self.flush_aside()
+        with self.writing() as temporary:
+            self.flush_temporary()
             self.remove_model()
-            for path in sorted(aside.iterdir(), key=lambda path: path.name in MARKERS):
+            for path in sorted(temporary.iterdir(), key=lambda path: path.name in MARKERS):
                 path.replace(self.path / path.name)
-            aside.rmdir()
+            temporary.rmdir()
             flush(self.path)

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from rlhf.flags.groups import world_size
 from rlhf.flags.parser import F, parse
 from rlhf.memory import keep_freed_memory
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.run import distributed
+from rlhf.run.stopping import save_finished_steps
 
 BAD_PATH = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 OUT_OF_MEMORY = (
@@ -37,7 +39,12 @@ def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        main(parse(flags, sys.argv[1:], demo))
+        try:
+            main(parse(flags, sys.argv[1:], demo))
+        except Exception:
+            if world_size() == 1:  # other ranks would not know of the error, and would not join in
+                save_finished_steps()
+            raise
     except UserError as error:
         fail(str(error))
     except KeyboardInterrupt:

@@ -34,16 +34,25 @@ def shorten(text: str, keep: slice) -> str:
 
 
 class Log:
-    """Rank 0's. Rows after `step` are dropped, so that a resumed run logs each step once."""
+    """Rank 0's. It holds its rows back until `open`, which replaces an earlier run's."""
 
-    def __init__(self, folder: Path, step: int, report_to: str, settings: Row) -> None:
-        paths = [folder / "metrics.jsonl", folder / "samples.jsonl"]
-        before, self.first_samples = (rows_up_to(path, step or -1) for path in paths)
-        self.first_eval: Row = before[0] if before else {}
+    def __init__(self) -> None:
+        self.waiting: list[tuple[int, Row, list[Row]]] = []
+        self.files: list[Any] = []
+        self.board: Any = None
+        self.wandb: Any = None
+        self.first_eval: Row = {}
         self.last_eval: Row = {}
+        self.first_samples: list[Row] = []
         self.last_samples: list[Row] = []
+
+    def open(self, folder: Path, step: int, report_to: str, settings: Row) -> None:
+        """Rows after `step` are dropped, so that a resumed run logs each step once."""
+        paths = [folder / "metrics.jsonl", folder / "samples.jsonl"]
+        before, samples = (rows_up_to(path, step or -1) for path in paths)
+        if before:
+            self.first_eval, self.first_samples = before[0], samples
         self.files = [path.open("a", encoding="utf-8") for path in paths]
-        self.board = self.wandb = None
         if report_to == "tensorboard":
             from torch.utils.tensorboard import SummaryWriter
 
@@ -60,6 +69,8 @@ class Log:
                 project=project, dir=folder, id=run_id, resume="allow", config=settings
             )
             self.wandb.define_metric("*", step_metric="step")
+        while self.waiting:
+            self.metrics(*self.waiting.pop(0))
 
     def write(self, file: Any, rows: list[Row]) -> None:
         for row in rows:  # JSON has no NaN
@@ -70,25 +81,28 @@ class Log:
             file.write(json.dumps(finite, ensure_ascii=False) + "\n")
         file.flush()
 
-    def metrics(self, step: int, metrics: Row) -> None:
+    def evaluation(self, step: int, metrics: Row, samples: list[Row]) -> None:
+        samples = [{"step": step} | sample for sample in samples]
+        self.metrics(step, metrics, samples)
+        if metrics:
+            say(f"step {step}: " + ", ".join(f"{name} {x:.4g}" for name, x in metrics.items()))
+        if step == 0:
+            self.first_eval, self.first_samples = metrics, samples
+        self.last_eval, self.last_samples = metrics, samples
+
+    def metrics(self, step: int, metrics: Row, samples: list[Row] | None = None) -> None:
+        if not self.files:
+            self.waiting.append((step, metrics, samples or []))
+            return
         self.write(self.files[0], [{"step": step} | metrics])
         if self.board:
             for name, value in metrics.items():
                 self.board.add_scalar(name, value, step)
         if self.wandb:
             self.wandb.log({"step": step} | metrics)
-
-    def evaluation(self, step: int, metrics: Row, samples: list[Row]) -> None:
-        samples = [{"step": step} | sample for sample in samples]
-        self.metrics(step, metrics)
-        self.write(self.files[1], samples)
-        if metrics:
-            say(f"step {step}: " + ", ".join(f"{name} {x:.4g}" for name, x in metrics.items()))
-        if step == 0:
-            self.first_eval, self.first_samples = metrics, samples
-        self.last_eval, self.last_samples = metrics, samples
         if not samples:
             return
+        self.write(self.files[1], samples)
         columns, table = list(samples[0]), [list(sample.values()) for sample in samples]
         if self.board:
             lines = [columns, ["---"] * len(columns), *table]

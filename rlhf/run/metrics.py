@@ -17,12 +17,22 @@ class Metrics:
             self.sums[name] = self.sums.get(name, 0) + share.detach().float()
 
     def total(self) -> dict[str, float]:
-        shares = gather(torch.stack(list(self.sums.values())).tolist())  # the step's one wait
-        return {name: sum(share[i] for share in shares) for i, name in enumerate(self.sums)}
+        """The sums over all ranks, to which a rank that never added a name gives 0."""
+        device = next((x.device for x in self.sums.values() if not x.is_cpu), "cpu")
+        sums = [x.to(device) for x in self.sums.values()]
+        values = torch.stack(sums).tolist() if sums else []  # one wait for the device, not many
+        totals: dict[str, float] = {}
+        for shares in gather(dict(zip(self.sums, values, strict=True))):
+            for name, share in shares.items():
+                totals[name] = totals.get(name, 0) + share
+        return totals
 
 
 def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
+    """Each name's mean over the rows that have it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row[name] for row in rows if name in row] for name in names}
+    return {name: sum(column) / len(column) for name, column in columns.items()}
 
 
 def mean_over_tokens(rows: list[dict[str, float]], name: str) -> float:

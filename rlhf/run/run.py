@@ -1,78 +1,91 @@
-"""`Run`: the services that a training loop calls on. The loop itself is the script's."""
+"""`Run`: the output folder, the step counter, logs and checkpoints. The loop is the script's."""
 
+import math
 import shlex
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from rlhf.batch import Batch, Example
 from rlhf.data import Data
 from rlhf.flags.groups import GenerativeFlags, TrainingFlags, world_size
-from rlhf.messages import UserError, is_main_rank, notice, say
-from rlhf.model import Trunk
+from rlhf.messages import UserError, first_line, is_main_rank, notice, say
+from rlhf.model import Policy, Trunk
 from rlhf.pretrained.load import choose_device
+from rlhf.pretrained.policies import warn_if_untrained
+from rlhf.pretrained.save import stop_at
 from rlhf.pretrained.source import CARD, Source, read_json, write_json
-from rlhf.pretrained.speedups import add_embedding_rows_in_place
 from rlhf.run import distributed, settings
-from rlhf.run.distributed import gather, rank, together
+from rlhf.run.distributed import gather, gather_results, on_main_rank, rank
 from rlhf.run.folder import STATE, Folder
+from rlhf.run.guards import Watch
+from rlhf.run.legacy import FirstRelease
 from rlhf.run.log import Log
-from rlhf.run.optimizer import Optimizer, lr_factor
-from rlhf.run.sampler import Sample, check_reward
+from rlhf.run.optimizer import local_part
+from rlhf.run.sampler import Sample
 from rlhf.run.saving import Saver
-from rlhf.run.stopping import StopRequest
+from rlhf.run.scoring import check_reward
+from rlhf.run.stopping import StopRequest, active_runs
+
+MAX_BAD_UPDATES = 10  # in a row
 
 
-class Run:
+class Run(FirstRelease):
     def __init__(self, args: TrainingFlags, data: Data, show: tuple[str, ...] = ("loss",)) -> None:
         """Join the other ranks and claim the output folder. The progress bar shows `show`."""
         self.args, self.data, self.show = args, data, show
-        self.step, self.total_steps = 0, data.total_steps
+        self.total_steps = data.total_steps
+        self.step = self.finished_step = self.saved_step = self.first_step = 0
+        self.evaluated_step = -1
+        self.skipped = self.not_finite = self.bad_in_a_row = 0  # counts of updates
+        self.seconds: dict[str, float] = {}  # of this step's parts
         self.stop_request = StopRequest()
-        self.logger: Log | None = None
+        self.logger = Log() if is_main_rank() else None
+        self.logs_open = False
+        self.earlier: dict[str, Any] = {}  # the record of the run that this one continues
+        active_runs.clear()
         if isinstance(args, GenerativeFlags):
             check_reward(args)
         distributed.join(choose_device(args))
         args.output_dir = args.output_dir or gather(str(Folder.new(Path(sys.argv[0]).stem)))[0]
         self.folder = Folder(Path(args.output_dir))
-        self.checkpoint = together(self.open_folder, main_only=True)
-        self.saved_step = 0
-        if world_size() > 1 and (args.shard_optimizer or self.checkpoint):
-            token = together(self.folder.sign, main_only=True)
-            together(lambda: self.folder.check_signature(token))
+        self.checkpoint = on_main_rank(self.open_folder)
+        self.earlier = gather(self.earlier)[0]
+        if self.checkpoint:
+            self.check_folder_is_shared()
 
     def open_folder(self) -> Path | None:
         """Returns the checkpoint to resume from, if any."""
         args, folder, source = self.args, self.folder, Source.of(self.args)
-        judge = getattr(args, "reward_model_name_or_path", None)
-        for start in filter(None, (source.base, source.adapter, judge)):
+        for start in filter(None, (source.base, source.adapter, *settings.other_models(args))):
             path = Path(start).resolve()
             inside = path.parent if path.name.startswith("checkpoint-") else path
             if inside == folder.path.resolve():
                 raise UserError(
                     f"saving would replace the model in {start}. Give another --output_dir."
                 )
-        folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
+        self.holds_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
         if not args.resume:
             return None
         checkpoint = folder.newest_whole_checkpoint()
         if checkpoint:
-            settings.check_unchanged(read_json(checkpoint / STATE), args, self.data, checkpoint)
+            self.earlier = read_json(checkpoint / STATE)
         elif folder.has_model():  # starting again is harmless only if it gives the same model
             record = folder.path / "args.json"
             stored = read_json(record) if record.exists() else {}
-            settings.check_unchanged(
-                stored.get("run", {}) | {"settings": stored}, args, self.data, folder.path
-            )
+            self.earlier = stored.get("run", {}) | {"settings": stored}
+        if self.earlier:
+            settings.check_unchanged(self.earlier, args, self.data, checkpoint or folder.path)
         card = read_json(folder.path / CARD) if (folder.path / CARD).exists() else {}
         if card.get("steps", 0) > self.total_steps:  # it can be newer than every checkpoint
             raise UserError(
@@ -81,126 +94,185 @@ class Run:
             )
         return checkpoint
 
-    def start(self, model: Trunk, **keep: Any) -> tuple[nn.Module, Optimizer]:
-        """Returns the model wrapped for DDP, and its optimizer, both resumed if need be.
+    def check_folder_is_shared(self) -> None:
+        if world_size() > 1:
+            token = on_main_rank(self.folder.sign)
+            gather_results(lambda: self.folder.check_signature(token))
 
-        Checkpoints also save and restore the attributes of each object in `keep`.
+    def keep(self, **things: Any) -> None:
+        """Save these in checkpoints and, if the run is resuming, restore them now.
+
+        The first model is the run's result. The rest may be models, optimizers, anything else with
+        a `state_dict`, tensors, dicts, lists and plain objects. Call it again to add more.
         """
-        self.model = model
-        self.optimizer = optimizer = Optimizer(model, self.args)
-        trainable = sum(p.numel() for p in optimizer.parameters.values())
+        things = {
+            name: x.module if isinstance(x, DistributedDataParallel) else x
+            for name, x in things.items()
+        }
+        if first := not hasattr(self, "saver"):
+            self.begin(next((x for x in things.values() if isinstance(x, Trunk)), None))
+        self.saver.add(things)
+        if any(isinstance(x, Optimizer) and x is not local_part(x) for x in things.values()):
+            self.check_folder_is_shared()
+        if self.checkpoint:
+            self.saver.restore(things, self.checkpoint)
+        if first:  # an earlier result stays until this run has trained: see `log`
+            on_main_rank(lambda: (self.checkpoint or not self.holds_result) and self.open_logs())
+            active_runs.add(self)
+
+    def begin(self, model: Trunk | None) -> None:
+        if model is None:
+            raise UserError("run.keep needs the model to save. Give the policy in its first call.")
+        args, data, earlier = self.args, self.data, self.earlier
+        self.model, self.saver = model, Saver(args, data, self.folder, model)
+        self.watch = Watch(self.saver.kept, self.saver.names)
+        models = on_main_rank(lambda: settings.fingerprints(args, data))
+        settings.check_models(earlier, models)
+        self.identity = settings.identity(args, data) | {"models": models}
+        if isinstance(model, Policy):  # the saved model must stop where its turn ends
+            stop_at(model.net, [data.end_id, data.tokenizer.eos_token_id])
+            warn_if_untrained(model, data.tokenizer, data.end_id)
+        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         packed = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]  # two a byte
         total = sum(p.numel() for p in [*model.parameters(), *packed])
         say(
             f"trainable parameters: {trainable:,} of {total:,} ({trainable / total:.2%}); "
-            f"{self.total_steps} steps of {self.args.batch_size} on {world_size()} × "
+            f"{self.total_steps} steps of {args.batch_size} on {world_size()} × "
             f"{model.device.type}, in {str(model.dtype).removeprefix('torch.')}"
         )
-        self.saver = Saver(self.args, self.data, self.folder, model, optimizer, keep)
         if self.checkpoint:
-            self.step = self.saver.restore(self.checkpoint)
             say(f"resuming from {self.checkpoint}")
-        self.wrapped = distributed.wrap(model)
-        optimizer.zero_grad()
-        add_embedding_rows_in_place(model)
-        together(self.open_logs, main_only=True)
-        return self.wrapped, optimizer
+            self.step = self.finished_step = self.saved_step = self.first_step = earlier["step"]
+            self.evaluated_step = earlier.get("evaluated_step", self.step)
+            self.skipped, self.bad_in_a_row = earlier["skipped"], earlier["bad_in_a_row"]
+            self.not_finite = earlier.get("not_finite", 0)
+            self.watch.updates = earlier.get("updates", self.step)
 
     def open_logs(self) -> None:
-        self.folder.clear_aside()
-        if not self.args.resume:  # only now, so that a run that fails to start destroys nothing
+        """Rank 0's: put this run in the place of whatever the folder held."""
+        if self.logs_open or not self.logger:
+            return
+        self.folder.clear_temporary()
+        if not self.args.resume:
             self.folder.remove_model()
             self.folder.remove_checkpoints()
-        record = settings.record(self.args, self.data)
-        with self.folder.writing() as aside:
-            write_json(aside / "args.json", record)
-            (aside / "args.json").replace(self.folder.path / "args.json")
-        self.logger = Log(self.folder.path, self.step, self.args.report_to, record)
+        record = settings.record(self.identity)
+        with self.folder.writing() as temporary:
+            write_json(temporary / "args.json", record)
+            (temporary / "args.json").replace(self.folder.path / "args.json")
+        self.logger.open(self.folder.path, self.first_step, self.args.report_to, record)
+        self.logs_open = True
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits."""
-        args, total = self.args, self.total_steps
+        """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits.
+
+        Each step seeds torch's generator afresh, so that dropout is the same after a resume.
+        """
+        if not hasattr(self, "saver"):
+            raise UserError("the run has no model to save. Call run.keep before run.steps.")
+        if self.model.dtype == torch.float16 and not self.scalers():
+            raise UserError(
+                "float16 gradients underflow without loss scaling. Give run.keep the GradScaler."
+            )
         self.stop_request.listen()
+        hook = register_optimizer_step_pre_hook(self.watch.before_step)
+        total = self.total_steps
         self.bar = tqdm(initial=self.step, total=total, unit="step", disable=not is_main_rank())
         try:
             while self.step < total:
                 self.step += 1
-                self.optimizer.lr = args.learning_rate * lr_factor(args, self.step, total)
-                rng = np.random.RandomState([args.seed, self.step, rank()])
-                torch.manual_seed(rng.randint(2**31 - 1))  # only LoRA's dropout draws from it
-                self.started = time.perf_counter()
+                rng = np.random.RandomState([self.args.seed, self.step, rank()])
+                torch.manual_seed(rng.randint(2**31 - 1))
+                self.started, self.seconds = time.perf_counter(), {}
+                self.updates_before = self.watch.updates
+                self.set_first_release_lr()
                 yield self.step
+                self.finished_step = self.step
+                if (self.step - self.first_step).bit_count() == 1:  # early on, and then seldom
+                    self.watch.check()
                 if self.step < total and (number := self.stop_request.on_any_rank()):
                     self.stop(number)
         except BaseException:  # otherwise it goes on listening, to protect the final save
             self.stop_request.stop_listening()
             raise
         finally:
+            hook.remove()
             self.bar.close()
 
-    def stop(self, signal_number: int) -> NoReturn:
-        if self.saved_step < self.step:
-            self.save_checkpoint()
-        self.bar.close()
-        command = shlex.join(settings.resume_command(self.args))
-        say(f"stopped after step {self.step}. To go on:\n{command}")
-        self.close()
-        raise SystemExit(128 + signal_number)
+    def scalers(self) -> list[torch.amp.GradScaler]:
+        kept = self.saver.kept.values()
+        return [x for x in kept if isinstance(x, torch.amp.GradScaler) and x.is_enabled()]
 
-    def micro_batches(self, examples: list[Example], include_prompt: bool = False) -> Iterator[Any]:
-        """This rank's share of the examples, as batches. Only the last one's backward reduces."""
-        parts = distributed.split(examples, self.args.micro_batch_tokens, self.model.packed)
-        no_sync = getattr(self.wrapped, "no_sync", nullcontext)
-        for part in parts:
-            with nullcontext() if part is parts[-1] else no_sync():
-                yield self.model.collate(part, include_prompt)
+    def count_skipped(self, loss: float, grad_norm: float) -> None:
+        """Record an update that the script did not take. Too many that are not finite stop it."""
+        self.skipped += 1
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # here it is right
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            return
+        if math.isfinite(loss) and any(scaler.get_scale() > 1 for scaler in self.scalers()):
+            notice("skipped an update that overflowed float16; the loss scale is now lower")
+            return
+        notice(f"skipped an update with loss {loss:.4g} and gradient norm {grad_norm:.4g}")
+        self.not_finite += 1
+        self.bad_in_a_row = 1 if self.watch.stepped else self.bad_in_a_row + 1
+        self.watch.stepped = False
+        if self.bad_in_a_row >= MAX_BAD_UPDATES:
+            self.diverged(f"{MAX_BAD_UPDATES} updates in a row")
 
-    @torch.no_grad()
-    def per_token(
-        self, examples: list[Example], compute: Callable[[Batch], list[Tensor]]
-    ) -> Tensor:
-        """From K tensors [N] for each batch to [K, N] for all the examples, on every rank."""
-        index = {example: i for i, example in enumerate(examples)}
-        own: dict[int, np.ndarray] = {}
-        for batch in self.micro_batches(examples):
-            lengths = [example.n_answer_tokens for example in batch.examples]
-            pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1) if lengths else ()
-            own |= {
-                index[e]: piece.numpy() for e, piece in zip(batch.examples, pieces, strict=True)
-            }
-        merged = {i: piece for share in gather(own) for i, piece in share.items()}
-        return torch.from_numpy(np.concatenate([merged[i] for i in range(len(examples))], axis=1))
+    def diverged(self, updates: str) -> NoReturn:
+        self.save_after_error(final=False)
+        raise UserError(
+            f"{updates} were not finite. Lower --learning_rate, or try --torch_dtype float32."
+        )
+
+    @contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        """Add the seconds spent in a `with` block, or in a decorated function, to `time/PART`."""
+        start, name = time.perf_counter(), f"time/{part}"
+        yield
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
 
     def log(self, metrics: dict[str, float]) -> None:
         """Record the step that has just been taken."""
+        self.finished_step = self.step
         if self.model.device.type != "cpu":
             torch.accelerator.synchronize()  # or the optimizer's time would go to the next step
-        if self.logger:
-            optimizer, seconds = self.optimizer, time.perf_counter() - self.started
-            own = {"lr": optimizer.lr, "skipped_steps": optimizer.skipped, "step_time": seconds}
-            self.logger.metrics(self.step, metrics | own)
-            self.bar.set_postfix(
-                {name: f"{metrics[name]:.3g}" for name in self.show}, refresh=False
-            )
-            self.bar.update()
+        if not self.logger:
+            return
+        own = {"skipped_steps": self.skipped, "step_time": time.perf_counter() - self.started}
+        row = {name: float(x) if torch.is_tensor(x) else x for name, x in metrics.items()}
+        if self.watch.updates or not self.skipped:
+            self.open_logs()
+        self.logger.metrics(self.step, row | self.first_release_lr() | self.seconds | own)
+        shown = {name: f"{row[name]:.3g}" for name in self.show if name in row}
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update()
 
-    def log_eval(self, metrics: dict[str, float], samples: list[Sample] | None = None) -> None:
+    def log_eval(
+        self,
+        metrics: dict[str, float],
+        samples: list[Sample] | None = None,
+        rewards: list[Any] | None = None,
+    ) -> None:
         """Record an evaluation. The samples' mean reward joins it, once for each set of tags."""
         metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
-        rows = []
-        rewards: dict[str, list[float]] = {}
-        for sample in samples or []:
+        samples, rows = samples or [], []
+        scores: dict[str, list[float]] = {}
+        for sample, reward in zip(samples, rewards or [s.reward for s in samples], strict=True):
             texts = {"prompt": sample.prompt.text, "completion": sample.completion.text}
-            rows.append(texts | {"reward": sample.reward} | sample.tags)
-            if sample.reward is not None:
+            rows.append(texts | {"reward": reward} | sample.tags)
+            if reward is not None:
                 suffix = "".join(f"@{name}={value:g}" for name, value in sample.tags.items())
-                rewards.setdefault(f"eval/reward{suffix}", []).append(sample.reward)
-        metrics |= {name: statistics.fmean(values) for name, values in rewards.items()}
+                scores.setdefault(f"eval/reward{suffix}", []).append(reward)
+        metrics |= {name: statistics.fmean(values) for name, values in scores.items()}
+        self.evaluated_step = self.step
         if self.logger:
             self.logger.evaluation(self.step, metrics, rows)
 
     def eval_due(self) -> bool:
         """True before the first step, every `--eval_steps` and after the last."""
+        if self.checkpoint and self.step == self.first_step == self.evaluated_step:
+            return False  # the run that this one continues has done it
         every = self.args.eval_steps
         return self.step in (0, self.total_steps) or bool(every and self.step % every == 0)
 
@@ -209,25 +281,71 @@ class Run:
         return bool(every) and (self.step % every == 0 or self.step == self.total_steps)
 
     def save_checkpoint(self) -> None:
+        if not 0 < self.step == self.saved_step:
+            self.write_checkpoint(self.step, self.args.save_total_limit)
+
+    def write_checkpoint(self, step: int, limit: int | None) -> None:
+        self.saved_step = step  # even if it fails, so that the error does not lead to another try
+        self.watch.check()
+        on_main_rank(self.open_logs)
         if self.logger:
             self.logger.sync()  # the logs on disk must reach at least as far as the checkpoint
-        self.saver.checkpoint(self.step)
-        self.saved_step = self.step
+        progress = {
+            "step": step,
+            "evaluated_step": self.evaluated_step,
+            "updates": self.watch.updates,
+            "skipped": self.skipped,
+            "not_finite": self.not_finite,
+            "bad_in_a_row": 0 if self.watch.stepped else self.bad_in_a_row,
+        }
+        self.saver.checkpoint(self.identity | progress, limit)
+
+    def save_after_error(self, final: bool = True) -> None:
+        """Save the steps that are finished and, if that is all of them, the final model."""
+        step = self.finished_step
+        if step <= self.saved_step or (self.skipped and not self.watch.updates):
+            return
+        try:
+            self.write_checkpoint(step, limit=None)
+            if final and step == self.total_steps and self.not_finite <= self.watch.updates:
+                on_main_rank(self.saver.final_model)
+            part_way = step < self.step and self.watch.updates > self.updates_before
+            also = ", and some updates of the next, which will be repeated" * part_way
+            notice(f"saved {step} finished steps{also}. To go on:\n{self.resume_command()}")
+        except Exception as error:  # reported here, so that the first error is the one raised
+            notice(f"could not save the finished steps: {first_line(error)}")
+
+    def resume_command(self) -> str:
+        return shlex.join(settings.resume_command(self.args))
+
+    def stop(self, signal_number: int) -> NoReturn:
+        self.save_checkpoint()
+        self.bar.close()
+        say(f"stopped after step {self.step}. To go on:\n{self.resume_command()}")
+        self.close()
+        raise SystemExit(128 + signal_number)
 
     def save_model(self) -> None:
         """Write the final model, show what changed, and end the run."""
         try:
-            together(self.saver.final_model, main_only=True)
+            if self.not_finite > self.watch.updates:
+                self.diverged(f"{self.not_finite} of {self.skipped + self.watch.updates} updates")
+            active_runs.clear()
+            self.watch.check()
+            on_main_rank(self.open_logs)
+            on_main_rank(self.saver.final_model)
         finally:
+            active_runs.clear()
             self.stop_request.stop_listening()
         if self.logger:
             self.logger.summary()
-        if self.optimizer.skipped:
-            notice(f"{self.optimizer.skipped} updates were skipped")
+        if self.skipped:
+            notice(f"{self.skipped} of {self.skipped + self.watch.updates} updates were skipped")
         say(f"\nsaved to {self.folder.path}")
         self.close()
 
     def close(self) -> None:
+        active_runs.clear()
         if self.logger:
             self.logger.close()
         self.folder.lock.release(force=True)

@@ -1,36 +1,21 @@
-"""Generate and score samples, divided over the ranks. Every rank gets all of them."""
+"""Sampling from the policy, divided over the ranks. Every rank gets all the samples."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from rlhf.batch import Example, Sequence
 from rlhf.data import Data, Prompt
-from rlhf.data.layouts import Skip
-from rlhf.data.scoring import RewardEncoder
-from rlhf.data.setup import make_encoder
-from rlhf.data.sources import load_function
 from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
-from rlhf.messages import UserError
 from rlhf.model import Policy
-from rlhf.pretrained import load_reward_model
-from rlhf.pretrained.policies import warn_if_untrained
-from rlhf.pretrained.save import stop_at
-from rlhf.pretrained.source import Source, position_limit
-from rlhf.reward import call_reward_fn, label_score
 from rlhf.run.distributed import spread
-
-Scorer = Callable[[list[Prompt], list[str]], list[float]]
 
 
 @dataclass
 class Sample:
     prompt: Prompt
     completion: Completion
-    reward: Any  # a float, or None in a run with no reward
+    reward: Any = None  # a float, where the code that made the sample has scored it
     tags: dict[str, float] = field(default_factory=dict)
 
     def as_example(self) -> Example:
@@ -43,86 +28,17 @@ def sampling_of(args: SamplingFlags, end_ids: list[int]) -> Sampling:
     return Sampling(args.max_new_tokens, end_ids, *shape, args.stop_sequences)
 
 
-def function_scorer(spec: str) -> Scorer:
-    function = load_function(spec, "--reward_fn")
-
-    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        return call_reward_fn(function, [prompt.text for prompt in prompts], completions, columns)
-
-    return score
-
-
-def find_label(config: Any, name: str | None) -> int:
-    labels = {str(label).lower(): int(index) for index, label in config.id2label.items()}
-    if name is None and len(labels) == 1:
-        return 0
-    if name is None or name.lower() not in labels:
-        listed = ", ".join(map(str, config.id2label.values()))
-        raise UserError(f"the reward model's labels are {listed}. Choose one with --reward_label.")
-    return labels[name.lower()]
-
-
-def check_reward(args: GenerativeFlags) -> None:
-    """Find what mistakes can be found before any weights load."""
-    if args.reward_fn:
-        load_function(args.reward_fn, "--reward_fn")
-    if args.reward_model_name_or_path:
-        source = Source.find(args, args.reward_model_name_or_path)
-        config = source.config()
-        if not source.adapter and "ForSequenceClassification" in str(config.architectures):
-            find_label(config, args.reward_label)
-
-
-def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Scorer:
-    """Unless `resident`, the model leaves the device between calls."""
-    source = Source.find(args, name)
-    config, tokenizer = source.config(), source.tokenizer()
-    own_form = source.card().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
-    form = args.reward_input or own_form
-    if form == "chat" and not tokenizer.chat_template:
-        raise UserError(f"{name} has no chat template. Choose another --reward_input.")
-    limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
-    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2), form)
-    model = load_reward_model(args, source, tokenizer, form, limit)
-    label, device = find_label(model.net.config, args.reward_label), model.device
-    resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
-    model.to(resting)
-
-    @torch.no_grad()
-    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
-        try:
-            examples = [reader.completion(*pair) for pair in zip(prompts, completions, strict=True)]
-        except Skip as reason:
-            raise UserError(
-                f"{name} cannot score a sample: {reason}. Try --reward_input text."
-            ) from None
-        model.to(device)
-        size = args.sampling_batch_size
-        logits = [
-            model(model.collate(examples[i : i + size])) for i in range(0, len(examples), size)
-        ]
-        model.to(resting)
-        scores = label_score(torch.cat(logits), label, args.reward_as_probability)
-        if not scores.isfinite().all():
-            raise UserError(f"{name} gave a score that is not finite. Try --torch_dtype float32.")
-        return scores.tolist()
-
-    return score
-
-
-class Sampler:
+class PolicySampler:
     def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
         self.args, self.policy, self.tokenizer = args, policy, data.tokenizer
-        end_ids = stop_at(policy.net, [data.end_id, data.tokenizer.eos_token_id])
-        self.sampling = sampling_of(args, end_ids)
-        warn_if_untrained(policy, data.tokenizer, data.end_id)
-        self.scorer: Scorer | None = None
-        if args.reward_fn:
-            self.scorer = function_scorer(args.reward_fn)
-        elif name := args.reward_model_name_or_path:
-            self.scorer = classifier_scorer(args, name, resident=data.kind == "prompts")
+        own = policy.net.generation_config.eos_token_id
+        ends = [
+            data.end_id,
+            data.tokenizer.eos_token_id,
+            *(own if isinstance(own, list) else [own]),
+        ]
+        self.sampling = sampling_of(args, [i for i in dict.fromkeys(ends) if i is not None])
+        self.calls: dict[int, int] = {}  # so far, in each step
 
     def __call__(
         self,
@@ -130,30 +46,27 @@ class Sampler:
         step: int = 0,
         steer: Steer | None = None,
         tags: dict[str, float] | None = None,
+        *,
+        draw: int | None = None,
     ) -> list[Sample]:
-        """A sample is a pure function of the weights, the seed, `step` and its index."""
+        """A sample is a pure function of the weights, the seed, `step`, `draw` and its index.
 
-        def work(own: list[int]) -> list[tuple[Completion, float | None]]:
+        Unless given, `draw` counts a step's calls, so each has new random numbers. Evaluations
+        leave `step` at 0, where it does not count, so that they differ only by the weights.
+        """
+        if draw is None:
+            draw = self.calls.get(step, 0)
+            self.calls[step] = draw + (step > 0)
+
+        def work(own: range) -> list[Completion]:
             completions, size = [], self.args.sampling_batch_size
             for chunk in (own[start : start + size] for start in range(0, len(own), size)):
                 ids = [prompts[i].ids for i in chunk]
-                seeds = [[self.args.seed, step, i] for i in chunk]
+                seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in chunk]
                 completions += generate(
                     self.policy, self.tokenizer, ids, seeds, self.sampling, steer
                 )
-            rewards = self.score([prompts[i] for i in own], [c.text for c in completions])
-            return list(zip(completions, rewards, strict=True))
+            return completions
 
-        results = spread(work, len(prompts))
-        return [Sample(p, *result, tags or {}) for p, result in zip(prompts, results, strict=True)]
-
-    def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
-        if self.scorer is None:
-            return [None] * len(prompts)
-        scores = self.scorer(prompts, completions)
-        if not self.args.reward_over_reference:
-            return scores
-        references = [prompt.reference for prompt in prompts if prompt.reference is not None]
-        if len(references) < len(prompts):
-            raise UserError("--reward_over_reference needs an answer in every row. Drop the flag.")
-        return [a - b for a, b in zip(scores, self.scorer(prompts, references), strict=True)]
+        completions = spread(work, len(prompts))
+        return [Sample(p, c, tags=tags or {}) for p, c in zip(prompts, completions, strict=True)]

@@ -1,75 +1,254 @@
-"""What goes into a checkpoint and into the final model, and how a checkpoint comes back."""
+"""What goes into a checkpoint and into the final model, and how a checkpoint comes back.
 
-from dataclasses import dataclass
+The model that the run is for is saved as transformers saves it. Each optimizer has a file for each
+rank that holds some of its state. All else that is kept goes into state.json, with its tensors in
+kept.safetensors. Nothing is pickled.
+"""
+
+import json
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from rlhf.data import Data
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
-from rlhf.messages import is_main_rank
+from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.model import Trunk
 from rlhf.pretrained.save import restore_weights, save_merged, save_model
 from rlhf.pretrained.source import FORMAT, read_json
-from rlhf.run import settings
-from rlhf.run.distributed import rank, together
+from rlhf.run.distributed import gather_results, on_main_rank, rank
 from rlhf.run.folder import STATE, Folder
-from rlhf.run.optimizer import Optimizer
+from rlhf.run.optimizer import local_part, parameters_of
+
+TENSORS = "kept.safetensors"
 
 
-@dataclass
+def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
+    """A state as JSON. Its tensors move into `tensors`, and a tag stands in for each."""
+    if isinstance(value, Tensor):
+        tensors[key] = value.detach()
+        return {"$tensor": key, "cpu": value.is_cpu}
+    if isinstance(value, np.ndarray):
+        return {"$array": encode(torch.from_numpy(value.copy()), key, tensors)}
+    if isinstance(value, dict) and all(isinstance(k, str) and k[:1] != "$" for k in value):
+        return {k: encode(x, f"{key}:{k}", tensors) for k, x in value.items()}
+    if isinstance(value, dict):
+        return {"$dict": encode(list(value.items()), key, tensors)}
+    if isinstance(value, list | tuple):
+        items = [encode(x, f"{key}:{i}", tensors) for i, x in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"a checkpoint cannot hold {key.replace(':', '.')}, a {type(value).__name__}. Give its "
+        "owner a state_dict and a load_state_dict of tensors, numbers, strings, lists and dicts."
+    )
+
+
+def decode(value: Any, read: Callable[[str], Tensor], device: Any = "cpu") -> Any:
+    match value:
+        case {"$tensor": key}:  # a copy, which frees it from the file
+            return read(key).to("cpu" if value["cpu"] else device, copy=True)
+        case {"$array": inner}:
+            return decode(inner, read).numpy()
+        case {"$dict": items}:
+            return dict(decode(items, read, device))
+        case {"$tuple": items}:
+            return tuple(decode(items, read, device))
+        case dict():
+            return {k: decode(x, read, device) for k, x in value.items()}
+        case list():
+            return [decode(x, read, device) for x in value]
+    return value
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, header: Any = None) -> None:
+    seen = set()
+    for key, x in tensors.items():  # safetensors refuses tensors that share their memory
+        address = x.untyped_storage().data_ptr()
+        tensors[key] = (x.clone() if address in seen else x).contiguous()
+        seen.add(address)
+    save_file(tensors, path, {"state": json.dumps(header)})
+
+
+def state_of(thing: Any) -> Any:
+    if isinstance(thing, Trunk) and any(p.requires_grad for p in thing.parameters()):
+        heads = thing.heads.state_dict(prefix="heads.") if thing.heads is not None else {}
+        # Its frozen weights are in the model that it was loaded from.
+        return {name: p for name, p in thing.named_parameters() if p.requires_grad} | heads
+    if hasattr(thing, "state_dict"):
+        return thing.state_dict()
+    if isinstance(thing, Tensor | dict | list):
+        return thing
+    if hasattr(thing, "__dict__") and not callable(thing) or getattr(thing, "__dict__", None):
+        return vars(thing)
+    raise UserError(
+        f"a {type(thing).__name__} cannot be restored in place. Give run.keep a dict that holds it."
+    )
+
+
+@torch.no_grad()
+def load_into(thing: Any, state: Any) -> None:
+    if isinstance(thing, Trunk):
+        for name, x in state_of(thing).items():
+            x.copy_(state[name])
+    elif hasattr(thing, "state_dict"):
+        thing.load_state_dict(state)
+    elif isinstance(thing, Tensor):
+        thing.copy_(state)
+    elif isinstance(thing, list):
+        thing[:] = state
+    else:
+        (thing if isinstance(thing, dict) else vars(thing)).update(state)
+
+
+def advance(schedule: LRScheduler, steps: int) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
+        for _ in range(steps):
+            schedule.step()
+
+
 class Saver:
-    args: TrainingFlags
-    data: Data
-    folder: Folder
-    model: Trunk
-    optimizer: Optimizer
-    keep: dict[str, Any]  # objects whose attributes are part of the run's state
+    def __init__(self, args: TrainingFlags, data: Data, folder: Folder, model: Trunk) -> None:
+        self.args, self.data, self.folder, self.model = args, data, folder, model
+        self.kept: dict[str, Any] = {}
+        # Optimizer state is saved under these names, so that any number of ranks can load it.
+        self.names: dict[Any, str] = {p: name for name, p in model.named_parameters()}
+
+    def add(self, things: dict[str, Any]) -> None:
+        """Refuse now what a checkpoint could not hold."""
+        for name, thing in things.items():
+            if name in self.kept:
+                raise UserError(f"run.keep already has a {name}. Give this one another name.")
+            if isinstance(thing, nn.Module):
+                for path, p in thing.named_parameters(prefix=name):
+                    self.names.setdefault(p, path)
+            elif isinstance(thing, Tensor):
+                self.names.setdefault(thing, name)
+        for name, thing in things.items():
+            if isinstance(thing, Optimizer):
+                if not all(p in self.names for p in parameters_of(thing)):
+                    raise UserError(
+                        f"{name} trains weights that checkpoints would lack. "
+                        "Give run.keep their model too."
+                    )
+                encode(self.optimizer_state(thing), name, {})
+            elif thing is not self.model:
+                encode(state_of(thing), name, {})
+        self.kept |= things
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        local = local_part(optimizer)
+        weights, states = parameters_of(local), local.state_dict()["state"]
+        groups = [{k: x for k, x in g.items() if k != "params"} for g in optimizer.param_groups]
+        state = {self.names[weights[index]]: x for index, x in states.items()}
+        return {"type": type(local).__name__, "groups": groups, "state": state}
 
     def card(self) -> dict[str, Any]:
         """For `sample.py` and PPO, which must use a model in the way that it was trained."""
         names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
         return self.data.card | {"sampling": {name: getattr(self.args, name) for name in names}}
 
-    def checkpoint(self, step: int) -> None:
+    def checkpoint(self, progress: dict[str, Any], limit: int | None) -> None:
+        """`progress` is the run's own part of state.json. Only the newest `limit` are left."""
+        optimizers = {name: x for name, x in self.kept.items() if isinstance(x, Optimizer)}
+        others: dict[str, Any] = {}
+
         def write() -> None:
-            if not (self.args.shard_optimizer or is_main_rank()):
-                return
-            with self.folder.writing() as aside:
-                save_file(self.optimizer.state(), aside / f"optimizer-{rank()}.safetensors")
-                if is_main_rank():
-                    save_model(self.model, self.data.tokenizer, self.card(), self.args, aside)
+            for name, optimizer in optimizers.items():
+                if is_main_rank() or optimizer is not local_part(optimizer):
+                    tensors: dict[str, Tensor] = {}
+                    header = encode(self.optimizer_state(optimizer), name, tensors)
+                    with self.folder.writing() as folder:
+                        write_tensors(tensors, folder / f"{name}-{rank()}.safetensors", header)
+            if is_main_rank():
+                tensors = {}
+                for name, thing in self.kept.items():
+                    if name not in optimizers and thing is not self.model:
+                        others[name] = encode(state_of(thing), name, tensors)
+                with self.folder.writing() as folder:
+                    save_model(self.model, self.data.tokenizer, self.card(), self.args, folder)
+                    if tensors:
+                        write_tensors(tensors, folder / TENSORS)
 
-        state = settings.identity(self.args, self.data) | {
-            "format": FORMAT,
-            "step": step,
-            "skipped": self.optimizer.skipped,
-            "bad_in_a_row": self.optimizer.bad_in_a_row,
-            "kept": {name: vars(kept) for name, kept in self.keep.items()},
-        }
-        limit = self.args.save_total_limit
-        together(write)
-        together(lambda: self.folder.publish_checkpoint(state, limit), main_only=True)
+        gather_results(write)
+        state = progress | {"format": FORMAT, "kept": others}
+        on_main_rank(lambda: self.folder.publish_checkpoint(state, limit))
 
-    def restore(self, checkpoint: Path) -> int:
-        """Returns the step after which it was saved."""
+    def restore(self, things: dict[str, Any], checkpoint: Path) -> None:
         state = read_json(checkpoint / STATE)
-        restore_weights(self.model, self.args, checkpoint)
-        for path in checkpoint.glob("optimizer-*.safetensors"):
+        tensors = load_file(checkpoint / TENSORS) if (checkpoint / TENSORS).exists() else {}
+        # Schedules come last, as they set the learning rates of their optimizers.
+        for name in sorted(things, key=lambda name: isinstance(things[name], LRScheduler)):
+            thing, stored = things[name], state["kept"].get(name)
+            try:
+                if thing is self.model:
+                    restore_weights(self.model, self.args, checkpoint)
+                elif isinstance(thing, Optimizer):
+                    self.restore_optimizer(thing, sorted(checkpoint.glob(f"{name}-*.safetensors")))
+                elif stored is not None and state["format"] == 1:
+                    vars(thing).update(stored)
+                elif isinstance(thing, torch.amp.GradScaler) and not stored:
+                    pass  # the run was not in float16 so far
+                elif stored is not None:
+                    device = "cpu" if isinstance(thing, nn.Module) else self.model.device
+                    load_into(thing, decode(stored, tensors.__getitem__, device))
+                    if isinstance(
+                        thing, LambdaLR
+                    ):  # take the last step again: the run may be longer
+                        thing.last_epoch -= 1
+                        advance(thing, 1)
+                elif isinstance(thing, LRScheduler):  # the first release's scripts had none
+                    advance(thing, state["step"])
+                else:
+                    raise ValueError("it was not kept then")
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise UserError(
+                    f"cannot restore {name} from {checkpoint}: {first_line(error)}. "
+                    "Resume with the script that saved it, or give another --output_dir."
+                ) from None
+
+    def restore_optimizer(self, optimizer: Optimizer, files: list[Path]) -> None:
+        """Take from every rank's file whatever belongs to this rank."""
+        if not files:
+            raise ValueError("it was not kept then")
+        local, state = local_part(optimizer), {}
+        own = {self.names[p]: index for index, p in enumerate(parameters_of(local))}
+        for path in files:
             with safe_open(path, "pt") as file:
-                self.optimizer.load_state(file)
-        self.optimizer.skipped = state["skipped"]
-        self.optimizer.bad_in_a_row = state["bad_in_a_row"]
-        for name, kept in self.keep.items():
-            vars(kept).update(state["kept"][name])
-        return state["step"]
+                if header := (file.metadata() or {}).get("state"):
+                    stored = json.loads(header)
+                else:  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
+                    stored = {"type": "AdamW", "state": {}}
+                    for entry in file.keys():  # noqa: SIM118 (not a dict)
+                        name, key = entry.rsplit(":", 1)
+                        stored["state"].setdefault(name, {})[key] = {"$tensor": entry, "cpu": True}
+                if stored["type"] != type(local).__name__:
+                    raise ValueError(f"it was {stored['type']}, and is now {type(local).__name__}")
+                for name in stored["state"].keys() & own.keys():
+                    state[own[name]] = decode(stored["state"][name], file.get_tensor)
+                groups = decode(stored.get("groups"), file.get_tensor, self.model.device)
+        if groups and len(groups) != len(optimizer.param_groups):
+            raise ValueError("it had other parameter groups")
+        for group, old in zip(optimizer.param_groups, groups or [], strict=False):
+            group.update(old)
+        local.load_state_dict(local.state_dict() | {"state": state})
 
     def final_model(self) -> None:
         """Rank 0's. Under `--merge_lora`, the adapter stays until the merged model is whole."""
         card = self.card() | {"steps": self.data.total_steps}
         for save in [save_model, save_merged] if self.args.merge_lora else [save_model]:
-            with self.folder.writing() as aside:
-                save(self.model, self.data.tokenizer, card, self.args, aside)
+            with self.folder.writing() as folder:
+                save(self.model, self.data.tokenizer, card, self.args, folder)
             self.folder.publish_model()

@@ -2,34 +2,100 @@
 
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from rlhf import versions
 from rlhf.data import Data
 from rlhf.flags.groups import TrainingFlags, world_size
 from rlhf.flags.parser import declared
 from rlhf.messages import UserError, notice
+from rlhf.pretrained.source import Source
+from rlhf.run.folder import checksum
+from rlhf.run.guards import few_values
 
 # These shape only the evaluation's samples, unless the script trains on samples.
 SAMPLING_GROUPS = ("SamplingFlags", "RewardFlags")
 
 
 def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
-    values = {name: getattr(args, name) for name in declared(type(args))}
+    """What makes this run the run that it is, as far as is known before any weights load."""
+    module = type(args).__module__  # the script is the file that declares its flags
+    file = getattr(
+        sys.modules.get("__main__" if module.startswith("rlhf.") else module), "__file__", None
+    )
+    script = Path(file) if file and Path(file).is_file() else None  # a notebook has none
+    code = {"the script": script}
+    if spec := getattr(args, "reward_fn", None):
+        code["the file of --reward_fn"] = Path(spec.rpartition(":")[0])
     return {
         "kind": data.kind,
         "data": data.fingerprint,
         "total_steps": data.total_steps,
-        "settings": values,
+        "script": script.name if script else None,
+        "code": {what: checksum(path) for what, path in code.items() if path},
+        "settings": {name: getattr(args, name) for name in declared(type(args))},
     }
 
 
-def record(args: TrainingFlags, data: Data) -> dict[str, Any]:
+def record(identity: dict[str, Any]) -> dict[str, Any]:
     """What goes in args.json."""
-    run = identity(args, data)
-    about = {"run": run | {"ranks": world_size()}, "versions": versions.installed()}
-    return about["run"].pop("settings") | about
+    run = identity | {"ranks": world_size()}
+    return run.pop("settings") | {"run": run, "versions": versions.installed()}
+
+
+def binding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]:
+    """The flags that decide the result, each with its rules."""
+    return {
+        name: rules
+        for name, (group, rules) in declared(type(args)).items()
+        if not rules.get("harmless")
+        and (group.__name__ not in SAMPLING_GROUPS or data.kind == "prompts")
+    }
+
+
+def other_models(args: TrainingFlags) -> list[str | None]:
+    flags = declared(type(args)).items()
+    return [getattr(args, name) for name, (_, rules) in flags if rules.get("model")]
+
+
+def fingerprint(source: Source) -> int | None:
+    """Of a model's files. A few values of every tensor tell two models apart, and read quickly."""
+    marks = []
+    for where, config in ((source.base, "config.json"), (source.adapter, "adapter_config.json")):
+        if not where or not (found := source.file(config, where)):
+            continue
+        folder = Path(found).parent
+        files = sorted(folder.glob("*.safetensors"))
+        for path in files:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    values = few_values(file.get_tensor(name)).float().numpy()
+                    marks.append(zlib.crc32(values.tobytes()))
+        if not files:
+            marks += [checksum(path) for path in folder.glob("*model*.bin")]
+    return sum(marks) if marks else None
+
+
+def fingerprints(args: TrainingFlags, data: Data) -> dict[str, int | None]:
+    """Of every model that decides the result, by the flag that names it."""
+    sources = {"model_name_or_path": Source.of(args)}
+    for name, rules in binding_flags(args, data).items():
+        if rules.get("model") and getattr(args, name):
+            sources[name] = Source.find(args, getattr(args, name))
+    return {name: fingerprint(source) for name, source in sources.items()}
+
+
+def check_models(stored: dict[str, Any], models: dict[str, int | None]) -> None:
+    for name, old in stored.get("models", {}).items():  # format 1 recorded none
+        if old is not None and models.get(name) not in (old, None):
+            raise UserError(
+                f"cannot resume: the model that --{name} names has other weights than when the "
+                "run began. Put the old ones back, or start afresh in another --output_dir."
+            )
 
 
 def same(old: Any, new: Any) -> bool:
@@ -39,14 +105,19 @@ def same(old: Any, new: Any) -> bool:
 
 
 def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, where: Path) -> None:
-    if stored.get("kind") != data.kind:
+    now = identity(args, data)
+    edited = [what for what, crc in stored.get("code", {}).items() if now["code"].get(what) != crc]
+    if "script" in stored:  # a script may be renamed or edited, but with both it is another
+        other_script = stored["script"] != now["script"] and "the script" in edited
+    else:  # format 1 did not record it, but another script has other flags
+        other_script = bool(stored["settings"].keys() - {*now["settings"], "run", "versions"})
+    if stored.get("kind") != data.kind or other_script:
         raise UserError(f"{where} was not made by this script. Give another --output_dir.")
     changes = []
-    for name, (group, rules) in declared(type(args)).items():
+    for name in binding_flags(args, data):
         new = getattr(args, name)
         old = stored["settings"].get(name, new)  # a flag from a later release cannot have changed
-        for_evaluation = group.__name__ in SAMPLING_GROUPS and data.kind != "prompts"
-        if not (same(old, new) or rules.get("harmless") or for_evaluation):
+        if not same(old, new):
             changes.append(f"--{name} was {old} and is now {new}")
     if stored["data"] != data.fingerprint:
         changes.append("the training data, its tokenizer or its template has changed")
@@ -61,6 +132,8 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
             f"cannot resume {where}: {'; '.join(changes)}. "
             "Restore the old settings, or start afresh in another --output_dir."
         )
+    for what in edited:  # only reported, as the edit may mend what stopped the run
+        notice(f"{what} has changed since {where} was saved")
     if total != old_total:
         notice(
             f"the run had {old_total} steps and now has {total}; the schedule follows the new "

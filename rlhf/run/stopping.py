@@ -1,12 +1,23 @@
-"""SIGTERM and Ctrl-C as a request, to be granted between steps."""
+"""Ending early without losing work: on SIGTERM or Ctrl-C, and on an error."""
 
 import signal
+import weakref
 from typing import Any
 
 from rlhf.run.distributed import gather
 
+active_runs: weakref.WeakSet[Any] = weakref.WeakSet()  # the run that is training, if any
+
+
+def save_finished_steps() -> None:
+    """For an error that all ranks know of, as saving needs every rank."""
+    for run in list(active_runs):
+        run.save_after_error()
+
 
 class StopRequest:
+    """A signal, remembered until the step is over."""
+
     def __init__(self) -> None:
         self.received = 0  # the signal's number
         self.previous: dict[Any, Any] = {}

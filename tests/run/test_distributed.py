@@ -8,16 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.batch import Example, Sequence
 from rlhf.run import Run, distributed
+from rlhf.run.optimizer import local_part
 from tests import running, tiny
 
 
 def assert_same_run(folder, other):
-    rows, others = running.read_log(folder), running.read_log(other)
+    rows, others = running.timeless(folder), running.timeless(other)
     for row, want in zip(rows, others, strict=True):
-        assert row | {"step_time": 0} == pytest.approx(want | {"step_time": 0}, rel=1e-4, abs=1e-4)
+        assert row == pytest.approx(want, rel=1e-4, abs=1e-4)
         for name in {"loss", "grad_norm"} & row.keys():
             assert abs(row[name] - want[name]) <= 1e-4 * max(1, abs(want[name]))
     assert running.read_log(folder, "samples") == running.read_log(other, "samples")
@@ -25,17 +28,24 @@ def assert_same_run(folder, other):
 
 def check_ranks_at_the_end():
     """Every rank must hold the same weights, heads and targets, and must reduce once an update."""
-    save, all_reduce, reductions = Run.save_model, torch.distributed.all_reduce, []
+    save, wrap, reductions = Run.save_model, DistributedDataParallel.__init__, []
+
+    def counted(_, bucket):
+        reductions.append(bucket.is_last())
+        return allreduce_hook(None, bucket)
+
+    def wrap_and_count(ddp, *args, **options):
+        wrap(ddp, *args, **options)
+        ddp.register_comm_hook(None, counted)
 
     def save_model(run):
         everything = torch.cat([x.flatten() for x in run.model.state_dict().values()])
         assert all(torch.equal(everything, other) for other in distributed.gather(everything))
-        updates = int(next(iter(run.optimizer.local.state.values()))["step"])
-        assert len(reductions) == updates + 1  # one bucket here; and DDP's rehearsal
+        states = local_part(run.saver.kept["optimizer"]).state.values()
+        assert sum(reductions) == int(next(iter(states))["step"])
         save(run)
 
-    Run.save_model = save_model
-    torch.distributed.all_reduce = lambda *a, **k: reductions.append(1) or all_reduce(*a, **k)
+    Run.save_model, DistributedDataParallel.__init__ = save_model, wrap_and_count
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -147,6 +157,7 @@ def test_two_launchers_on_loopback(train, argv, tmp_path):
     main, other = (node.communicate(timeout=180)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], main + other
     assert "trainable parameters" in main and "trainable" not in other and "rows:" not in other
+    assert "Warning" not in main + other
     assert_same_run(tmp_path / "out", train("sft"))
     assert json.loads((tmp_path / "out/args.json").read_bytes())["run"]["ranks"] == 2
 

@@ -50,7 +50,7 @@ def test_a_format_1_checkpoint_is_a_model(name, capsys):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "copy/sft/checkpoint-2/state.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 2}), encoding="utf-8")
-    with pytest.raises(UserError, match="format 2.*newer"):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 99}), encoding="utf-8")
+    with pytest.raises(UserError, match="format 99.*newer"):
         running.call(*command("sft", resume=True))
     assert path.exists()

@@ -141,8 +141,8 @@ def test_two_runs_cannot_share_a_folder(argv, tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):
-    def save_file(tensors, path, save=saving.save_file):
-        save(tensors, path)
+    def save_file(*args, save=saving.save_file):
+        save(*args)
         if (tmp_path / "out/checkpoint-2").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

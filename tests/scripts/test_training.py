@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers as hf
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
-from rlhf.run import Run
+import train_ppo
 from tests import running, tiny
 from tests.data.helpers import chat
 
@@ -204,7 +204,7 @@ def test_ilql_steers_towards_reward(train, tmp_path):
 
 def test_ilql_targets_have_no_optimizer_state_and_slow_ones_are_announced(train, capsys):
     names = running.weights(train("ilql", save_steps=3, alpha=1e-4) / "checkpoint-3")
-    assert {name.split(".")[2] for name in names if "optimizer" in name and "/heads." in name} == {
+    assert {name.split(".")[2] for name in names if "optimizer" in name and ":heads." in name} == {
         "q",
         "v",
     }
@@ -247,9 +247,9 @@ def test_the_reference_stays_the_sft_adapter_also_after_a_resume(
         "save_steps": 2,
         "torch_dtype": dtype,
     }
-    folder, per_token, seen = train("ppo", learning_rate=0.01, **flags), Run.per_token, []
+    folder, per_token, seen = train("ppo", learning_rate=0.01, **flags), train_ppo.per_token, []
     monkeypatch.setattr(
-        Run, "per_token", lambda *a: seen.append((a[1], per_token(*a))) or seen[-1][1]
+        train_ppo, "per_token", lambda *a: seen.append((a[1], per_token(*a))) or seen[-1][1]
     )
     train("ppo", folder, resume=True, max_steps=4, learning_rate=0.01, **flags)
     [(rollouts, (logp, _, ref_logp))], want = seen, []

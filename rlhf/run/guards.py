@@ -1,0 +1,70 @@
+"""Checks for the mistakes that would otherwise leave a run wrong in silence."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rlhf.messages import UserError, notice
+from rlhf.run.distributed import gather
+from rlhf.run.optimizer import local_part, parameters_of
+
+
+def few_values(x: Tensor) -> Tensor:
+    """Up to 128 of them, evenly spread."""
+    return x.detach().flatten()[:: max(x.numel() // 64, 1)]
+
+
+class Watch:
+    """Sees every optimizer of the process step, and compares what they train across the ranks."""
+
+    def __init__(self, kept: dict[str, Any], names: dict[Any, str]) -> None:
+        self.kept, self.names = kept, names  # the run's, which grow with each `keep`
+        self.updates = 0  # of the first optimizer that is kept
+        self.stepped = False  # whether any kept one has, since the run last cleared this
+        self.unkept: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.gradients: dict[str, Tensor] = {}
+
+    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        kept = [x for x in self.kept.values() if isinstance(x, Optimizer)]
+        self.updates += optimizer in kept[:1]
+        self.stepped |= optimizer in kept
+        if optimizer in kept and optimizer is not local_part(optimizer):
+            # A sharded optimizer sends every rank the same weights, whatever their gradients.
+            for p in parameters_of(optimizer):
+                name = f"gradients for {self.names[p]}"
+                if p.grad is not None and name not in self.gradients:
+                    self.gradients[name] = few_values(p.grad).clone()
+        elif optimizer not in [*kept, *map(local_part, kept), *self.unkept]:
+            self.unkept.add(optimizer)
+            notice(
+                f"an optimizer ({type(optimizer).__name__}) steps but is not in checkpoints, so "
+                "--resume would reset it and its model. Give both to run.keep."
+            )
+
+    def check(self) -> None:
+        """Stop the run unless all ranks hold the same weights, with no NaN among them."""
+        weights = {f"values of {name}": p for p, name in self.names.items() if p.requires_grad}
+        for optimizer in sorted(self.unkept, key=lambda x: sum(map(torch.numel, parameters_of(x)))):
+            for p in parameters_of(optimizer):
+                name = f"values of weight {len(weights)}, which an unkept optimizer trains"
+                weights |= {} if p in self.names else {name: p}
+        own = {name: few_values(p) for name, p in weights.items()} | self.gradients
+        self.gradients = {}
+        ranks = gather({name: x.float().cpu() for name, x in own.items()})
+        for name, x in ranks[0].items():
+            if name in weights and x.isnan().any():
+                raise UserError(
+                    f"the {name} are NaN. Step only when the gradient's norm is finite, as "
+                    "train_sft.py does, or lower --learning_rate."
+                )
+            # Not bit for bit: different machines may round the gradient's norm differently.
+            copies = [rank.get(name, x) for rank in ranks[1:]]
+            if not all(torch.allclose(x, y, rtol=1e-5, atol=1e-8, equal_nan=True) for y in copies):
+                raise UserError(
+                    f"the ranks hold different {name}, so DDP has not averaged its gradients. "
+                    "Wrap every trained model in DistributedDataParallel, call the wrapper and not "
+                    "the model inside, and run an update's last backward pass outside no_sync."
+                )

@@ -1,0 +1,129 @@
+"""The reward that the flags name, a function or a classifier, divided over the ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rlhf.data import Data, Prompt
+from rlhf.data.layouts import Skip
+from rlhf.data.scoring import RewardEncoder
+from rlhf.data.setup import make_encoder
+from rlhf.data.sources import load_function
+from rlhf.flags.groups import GenerativeFlags
+from rlhf.messages import UserError
+from rlhf.pretrained import load_reward_model
+from rlhf.pretrained.source import Source, position_limit
+from rlhf.reward import call_reward_fn, label_score
+from rlhf.run.distributed import spread
+from rlhf.run.sampler import Sample
+from rlhf.run.stopping import save_finished_steps
+
+Scorer = Callable[[list[Prompt], list[str]], list[float]]
+
+
+class Reward:
+    def __init__(self, args: GenerativeFlags, data: Data) -> None:
+        self.args = args
+        self.scorer: Scorer | None = None
+        if args.reward_fn:
+            self.scorer = function_scorer(args.reward_fn)
+        elif name := args.reward_model_name_or_path:
+            self.scorer = classifier_scorer(args, name, resident=data.kind == "prompts")
+
+    def __call__(self, samples: list[Sample]) -> list[Any]:
+        """Each sample's score, on every rank; None for each if the flags name no reward."""
+        return score_samples(self.score, samples)
+
+    def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
+        if self.scorer is None:
+            return [None] * len(prompts)
+        scores = self.scorer(prompts, completions)
+        if not self.args.reward_over_reference:
+            return scores
+        references = [prompt.reference for prompt in prompts if prompt.reference is not None]
+        if len(references) < len(prompts):
+            raise UserError("--reward_over_reference needs an answer in every row. Drop the flag.")
+        return [a - b for a, b in zip(scores, self.scorer(prompts, references), strict=True)]
+
+
+def score_samples(score: Scorer, samples: list[Sample]) -> list[float]:
+    """If scoring fails on any rank, the run saves its finished steps, and all ranks raise."""
+
+    def work(own: range) -> list[float]:
+        return score([samples[i].prompt for i in own], [samples[i].completion.text for i in own])
+
+    try:
+        return spread(work, len(samples))
+    except Exception:
+        save_finished_steps()
+        raise
+
+
+def function_scorer(spec: str) -> Scorer:
+    function = load_function(spec, "--reward_fn")
+
+    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
+        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        return call_reward_fn(function, [prompt.text for prompt in prompts], completions, columns)
+
+    return score
+
+
+def find_label(config: Any, name: str | None) -> int:
+    labels = {str(label).lower(): int(index) for index, label in config.id2label.items()}
+    if name is None and len(labels) == 1:
+        return 0
+    if name is None or name.lower() not in labels:
+        listed = ", ".join(map(str, config.id2label.values()))
+        raise UserError(f"the reward model's labels are {listed}. Choose one with --reward_label.")
+    return labels[name.lower()]
+
+
+def check_reward(args: GenerativeFlags) -> None:
+    """Find what mistakes can be found before any weights load."""
+    if args.reward_fn:
+        load_function(args.reward_fn, "--reward_fn")
+    if args.reward_model_name_or_path:
+        source = Source.find(args, args.reward_model_name_or_path)
+        config = source.config()
+        if not source.adapter and "ForSequenceClassification" in str(config.architectures):
+            find_label(config, args.reward_label)
+
+
+def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Scorer:
+    """Unless `resident`, the model leaves the device between calls."""
+    source = Source.find(args, name)
+    config, tokenizer = source.config(), source.tokenizer()
+    own_form = source.card().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
+    form = args.reward_input or own_form
+    if form == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{name} has no chat template. Choose another --reward_input.")
+    limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
+    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2), form)
+    model = load_reward_model(args, source, tokenizer, form, limit)
+    label, device = find_label(model.net.config, args.reward_label), model.device
+    resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
+    model.to(resting)
+
+    @torch.no_grad()
+    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
+        try:
+            examples = [reader.completion(*pair) for pair in zip(prompts, completions, strict=True)]
+        except Skip as reason:
+            raise UserError(
+                f"{name} cannot score a sample: {reason}. Try --reward_input text."
+            ) from None
+        model.to(device)
+        size = args.sampling_batch_size
+        logits = [
+            model(model.collate(examples[i : i + size])) for i in range(0, len(examples), size)
+        ]
+        model.to(resting)
+        scores = label_score(torch.cat(logits), label, args.reward_as_probability)
+        if not scores.isfinite().all():
+            raise UserError(f"{name} gave a score that is not finite. Try --torch_dtype float32.")
+        return scores.tolist()
+
+    return score
