@@ -178,7 +178,7 @@ def main(args: Args) -> None:
                 break
 
         metrics = mean_of(updates) | rollout_metrics
-        metrics |= {"objective/kl_coef": kl.coef, "lr": schedule.get_last_lr()[0]}
+        metrics |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
         metrics["ppo/val/var_explained"] = buffer.explained_variance(value_error)
         kl.update(metrics["objective/kl"], args.batch_size)

@@ -94,7 +94,7 @@ def main(args: Args) -> None:
             run.count_skipped(metrics["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": schedule.get_last_lr()[0]}
+        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
         run.log(metrics)

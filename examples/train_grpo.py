@@ -137,7 +137,7 @@ def main(args: Args) -> None:
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
             updates += [update(minibatch, buffer) for minibatch in minibatches]
 
-        metrics = mean_of(updates) | rollout_metrics | {"lr": schedule.get_last_lr()[0]}
+        metrics = mean_of(updates) | rollout_metrics | {"lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
         run.log(metrics)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rlhf.batch import Batch, Example, Sequence
 from rlhf.messages import UserError
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 
 
-class RewardModel(Trunk):
+class RewardModel(Backbone):
     """Sequences → logits [S, labels], equal to the classifier's own on each sequence alone."""
 
     def __init__(self, net: Any, dtype: torch.dtype, segments: bool = False) -> None:

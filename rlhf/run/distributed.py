@@ -18,7 +18,7 @@ from rlhf import versions
 from rlhf.batch import Batch, Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
@@ -124,25 +124,28 @@ def by_prompt(examples: list[Example]) -> list[list[Example]]:
     groups: dict[tuple[int, ...], list[Example]] = {}
     for example in examples:
         first = example.sequences[0]
-        prompt = first.ids[: [*first.is_answer, True].index(True, 1)]
+        prompt = first.ids[: [*first.is_answer, True].index(True)]
         groups.setdefault(tuple(prompt), []).append(example)
     return list(groups.values())
 
 
 def micro_batches(
-    model: Trunk, examples: list[Example], max_tokens: int, include_prompt: bool = False
+    model: Backbone, examples: list[Example], max_tokens: int, include_prompt: bool = False
 ) -> list[Any]:
     """This rank's share of the examples, as batches of at most `max_tokens` each.
 
     A rank with no share gets one empty batch, so that it takes part in the backward pass.
     """
-    parts = split(examples, max_tokens, model.packed)
+    parts = split(examples, max_tokens, model.can_pack(examples))
     return [model.collate(part, include_prompt) for part in parts]
 
 
 @torch.no_grad()
 def per_token(
-    model: Trunk, examples: list[Example], max_tokens: int, compute: Callable[[Batch], list[Tensor]]
+    model: Backbone,
+    examples: list[Example],
+    max_tokens: int,
+    compute: Callable[[Batch], list[Tensor]],
 ) -> Tensor:
     """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
     index = {example: i for i, example in enumerate(examples)}
@@ -161,7 +164,7 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
 
     DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
     """
-    if isinstance(model, Trunk):
+    if isinstance(model, Backbone):
         outputs = tree_leaves(model(model.collate([])))
         used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]
         torch.stack(used).sum().backward()
@@ -172,7 +175,7 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
         # A loss may then leave out a head. It also stops DDP from rearranging its buffers after
         # one update, which would make a resumed run round differently.
         "find_unused_parameters": True,
-        "init_sync": not isinstance(model, Trunk),  # every rank has loaded the same weights
+        "init_sync": not isinstance(model, Backbone),  # every rank has loaded the same weights
         **versions.no_buffer_sync(),  # ranks may run different numbers of forward passes
     }
 
@@ -180,9 +183,9 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
 def hide_unused_parameters_warning(device: torch.device) -> None:
     """DDP advises against `find_unused_parameters` once, from C++. Let a toy get the advice."""
     with torch.device("meta"):  # which draws no random numbers
-        toy = nn.Linear(1, 1)
+        layer = nn.Linear(1, 1)
     toy = DistributedDataParallel(
-        toy.to_empty(device=device), init_sync=False, find_unused_parameters=True
+        layer.to_empty(device=device), init_sync=False, find_unused_parameters=True
     )
     stderr = os.dup(2)
     with open(os.devnull, "wb") as nowhere:

@@ -19,7 +19,7 @@ from rlhf.data import Data, Prompt
 from rlhf.flags.groups import GenerativeFlags, world_size
 from rlhf.generate import Steer
 from rlhf.messages import notice
-from rlhf.model import Policy, Trunk
+from rlhf.model import Backbone, Policy
 from rlhf.pretrained.save import stop_at
 from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
 from rlhf.run.optimizer import decay_groups, local_part, sharded, warmup_and_decay
@@ -87,7 +87,7 @@ class FirstRelease:
 
     optimizer: Any = None
 
-    def start(self: Any, model: Trunk, **keep: Any) -> tuple[nn.Module, Optimizer]:
+    def start(self: Any, model: Backbone, **keep: Any) -> tuple[nn.Module, Optimizer]:
         self.wrapped, self.optimizer = model, Optimizer(weakref.proxy(self), model)
         if world_size() > 1:
             self.wrapped = DistributedDataParallel(model, **prepare_for_ddp(model))

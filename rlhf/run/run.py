@@ -20,7 +20,7 @@ from tqdm import tqdm
 from rlhf.data import Data
 from rlhf.flags.groups import GenerativeFlags, TrainingFlags, world_size
 from rlhf.messages import UserError, first_line, is_main_rank, notice, say
-from rlhf.model import Policy, Trunk
+from rlhf.model import Backbone, Policy
 from rlhf.pretrained.load import choose_device
 from rlhf.pretrained.policies import warn_if_untrained
 from rlhf.pretrained.save import stop_at
@@ -51,7 +51,7 @@ class Run(FirstRelease):
         self.seconds: dict[str, float] = {}  # of this step's parts
         self.stop_request = StopRequest()
         self.logger = Log() if is_main_rank() else None
-        self.logs_open = False
+        self.logs_open = self.holds_result = False
         self.earlier: dict[str, Any] = {}  # the record of the run that this one continues
         active_runs.clear()
         if isinstance(args, GenerativeFlags):
@@ -110,17 +110,18 @@ class Run(FirstRelease):
             for name, x in things.items()
         }
         if first := not hasattr(self, "saver"):
-            self.begin(next((x for x in things.values() if isinstance(x, Trunk)), None))
+            self.begin(next((x for x in things.values() if isinstance(x, Backbone)), None))
         self.saver.add(things)
         if any(isinstance(x, Optimizer) and x is not local_part(x) for x in things.values()):
             self.check_folder_is_shared()
         if self.checkpoint:
             self.saver.restore(things, self.checkpoint)
-        if first:  # an earlier result stays until this run has trained: see `log`
-            on_main_rank(lambda: (self.checkpoint or not self.holds_result) and self.open_logs())
+        if first:
+            if self.checkpoint or not gather(self.holds_result)[0]:  # else not before a step: `log`
+                on_main_rank(self.open_logs)
             active_runs.add(self)
 
-    def begin(self, model: Trunk | None) -> None:
+    def begin(self, model: Backbone | None) -> None:
         if model is None:
             raise UserError("run.keep needs the model to save. Give the policy in its first call.")
         args, data, earlier = self.args, self.data, self.earlier

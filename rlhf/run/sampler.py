@@ -59,14 +59,12 @@ class PolicySampler:
             self.calls[step] = draw + (step > 0)
 
         def work(own: range) -> list[Completion]:
-            completions, size = [], self.args.sampling_batch_size
-            for chunk in (own[start : start + size] for start in range(0, len(own), size)):
-                ids = [prompts[i].ids for i in chunk]
-                seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in chunk]
-                completions += generate(
-                    self.policy, self.tokenizer, ids, seeds, self.sampling, steer
-                )
-            return completions
+            ids = [prompts[i].ids for i in own]
+            seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in own]
+            size = self.args.sampling_batch_size
+            return generate(
+                self.policy, self.tokenizer, ids, seeds, self.sampling, steer, None, size
+            )
 
         completions = spread(work, len(prompts))
         return [Sample(p, c, tags=tags or {}) for p, c in zip(prompts, completions, strict=True)]

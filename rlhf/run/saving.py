@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from rlhf.data import Data
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
 from rlhf.messages import UserError, first_line, is_main_rank
-from rlhf.model import Trunk
+from rlhf.model import Backbone
 from rlhf.pretrained.save import restore_weights, save_merged, save_model
 from rlhf.pretrained.source import FORMAT, read_json
 from rlhf.run.distributed import gather_results, on_main_rank, rank
@@ -83,7 +83,7 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, header: Any = None) ->
 
 
 def state_of(thing: Any) -> Any:
-    if isinstance(thing, Trunk) and any(p.requires_grad for p in thing.parameters()):
+    if isinstance(thing, Backbone) and any(p.requires_grad for p in thing.parameters()):
         heads = thing.heads.state_dict(prefix="heads.") if thing.heads is not None else {}
         # Its frozen weights are in the model that it was loaded from.
         return {name: p for name, p in thing.named_parameters() if p.requires_grad} | heads
@@ -100,7 +100,7 @@ def state_of(thing: Any) -> Any:
 
 @torch.no_grad()
 def load_into(thing: Any, state: Any) -> None:
-    if isinstance(thing, Trunk):
+    if isinstance(thing, Backbone):
         for name, x in state_of(thing).items():
             x.copy_(state[name])
     elif hasattr(thing, "state_dict"):
@@ -120,7 +120,7 @@ def advance(schedule: LRScheduler, steps: int) -> None:
 
 
 class Saver:
-    def __init__(self, args: TrainingFlags, data: Data, folder: Folder, model: Trunk) -> None:
+    def __init__(self, args: TrainingFlags, data: Data, folder: Folder, model: Backbone) -> None:
         self.args, self.data, self.folder, self.model = args, data, folder, model
         self.kept: dict[str, Any] = {}
         # Optimizer state is saved under these names, so that any number of ranks can load it.

@@ -43,8 +43,8 @@ def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
 
 def record(identity: dict[str, Any]) -> dict[str, Any]:
     """What goes in args.json."""
-    run = identity | {"ranks": world_size()}
-    return run.pop("settings") | {"run": run, "versions": versions.installed()}
+    run = {name: x for name, x in identity.items() if name != "settings"} | {"ranks": world_size()}
+    return identity["settings"] | {"run": run, "versions": versions.installed()}
 
 
 def binding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]:

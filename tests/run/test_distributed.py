@@ -1,7 +1,9 @@
 """The split over ranks and micro-batches never changes the result."""
 
+import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -123,7 +125,8 @@ def test_ranks_stop_early_together_and_survive_empty_answers(train):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
-    examples = [Example([Sequence.join([0] * n, [1])]) for n in (30, 2, 9, 9, 4, 4, 1, 1)]
+    lengths = (30, 2, 9, 9, 4, 4, 1, 1)
+    examples = [Example([Sequence.join([i] * n, [1])]) for i, n in enumerate(lengths)]
     monkeypatch.setenv("WORLD_SIZE", "2")
     shares = []
     for rank in "01":
@@ -134,6 +137,23 @@ def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
     assert [sum(map(sum, share)) for share in shares] == [35, 33]
     costs = [sum(b) if packed else len(b) * max(b) for share in shares for b in share if len(b) > 1]
     assert costs and max(costs) <= 16
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypatch, seed):
+    rng = random.Random(seed)
+    ranks, n_prompts = rng.randint(1, 3), rng.randint(1, 8)
+    prompts = [[i] * rng.randint(1, 9) for i in range(n_prompts)]
+    examples = [Example([Sequence.join(p, [9] * rng.randint(1, 9))]) for p in prompts * 3]
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    shares = []
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        shares.append(sum(distributed.split(examples, 40, packed=True), []))
+    assert all(shares) and sorted(map(id, sum(shares, []))) == sorted(map(id, examples))
+    runs = [[k for k, _ in itertools.groupby(e.sequences[0].ids[0] for e in s)] for s in shares]
+    assert all(len(run) == len(set(run)) for run in runs)
+    assert n_prompts < 2 * ranks or sum(map(len, runs)) == n_prompts
 
 
 def torchrun(options, script, words):
