@@ -1,6 +1,10 @@
 """From a user's files to batches of tokens, one stage a file:
 
-sources → formats (with decoding) → layouts → templates → tokens (or scoring) → store → dataset
+sources → formats (decoding) → layouts (turns) → templates (named, rewrites) → tokens or scoring
+(cuts) → store → dataset
+
+Public are the names below, `sources`, `layouts.Columns` and the functions of `prompts`. The rest is
+internal.
 """
 
 from rlhf.data.dataset import Data, load_data

@@ -17,8 +17,8 @@ from rlhf.data.layouts import Columns, Skip
 from rlhf.data.preview import preview
 from rlhf.data.prompts import read_prompts
 from rlhf.data.scoring import RewardEncoder
-from rlhf.data.setup import fit_lengths, make_encoder, native_form
-from rlhf.data.store import Job, Store
+from rlhf.data.setup import fit_lengths, make_encoder, native_form, template_kwargs
+from rlhf.data.store import Job, Report, Store
 from rlhf.data.tokens import Encoder, Prompt
 from rlhf.flags.groups import GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, notice, say
@@ -57,6 +57,10 @@ class Data:
         return self.encoder.end_id(self.card["chat"])
 
     @property
+    def end_ids(self) -> list[int]:
+        return self.encoder.end_ids(self.card["chat"])
+
+    @property
     def total_steps(self) -> int:
         per_epoch = math.ceil(len(self.train) / self.args.batch_size)
         return self.args.max_steps or math.ceil(self.args.num_train_epochs * per_epoch)
@@ -87,14 +91,16 @@ class Data:
         return [self.eval_store[i].example for i in self.eval]
 
     def train_rewards(self) -> torch.Tensor:
-        rewards = self.train_store.table["rewards"].take(self.train).combine_chunks().flatten()
-        return torch.tensor(rewards.to_numpy())
+        rewards = self.train_store.rewards[self.train]
+        return torch.tensor(rewards[~np.isnan(rewards)])
 
     def find_eval_prompts(self, args: GenerativeFlags) -> list[Prompt]:
         """Those of `--eval_prompts_file`; else the held-out rows'; else the training rows'."""
         encoder = dataclasses.replace(self.encoder, wrap_strings=self.card["chat"])
         if args.eval_prompts_file:
-            prompts = read_prompts(args.eval_prompts_file, encoder, args.rename_columns)
+            prompts = read_prompts(
+                args.eval_prompts_file, encoder, args.rename_columns, args.encoding
+            )
             return prompts[: args.num_eval_prompts if "num_eval_prompts" in args.given else None]
         store, indices = self.eval_store, self.eval
         if not len(indices):
@@ -116,7 +122,7 @@ class Data:
 
 def hold_out(store: Store, percentage: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Split by the rows of the file, so that a conversation's prompts stay together."""
-    numbers = store.row_numbers()
+    numbers = store.row_numbers
     rows = np.unique(numbers)
     count = min(math.ceil(len(rows) * percentage / 100), len(rows) - 1)
     held = np.isin(numbers, np.random.RandomState(seed).permutation(rows)[:count])
@@ -131,11 +137,12 @@ def cache_folder(cache_dir: str | None) -> Path:
 
 
 def load_data(args: TrainingFlags, kind: Kind) -> Data:
-    """Prepare the data as one kind of script needs it, and settle `args`' lengths.
+    """Prepare the data as one kind of script needs it.
 
     answers: one sequence a row; pairs: chosen and rejected; rewarded: either, with rewards;
     prompts: to generate from; reward_pairs: pairs as a reward model reads them.
-    With `--preview`, this prints examples and ends the program.
+    Default lengths in `args` are fitted to the model in place, since the model, the sampler and
+    the checkpoints must use the same ones. With `--preview`, this prints examples and exits.
     """
     columns = Columns.of(args.rename_columns, getattr(args, "reward_column", "reward"))
     rows, held_rows = find_rows(args, columns)
@@ -144,37 +151,36 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     fit_lengths(args, position_limit(config, tokenizer), trains_on_samples=kind == "prompts")
-    native = native_form(rows, columns)
+    native, kwargs = native_form(rows, columns), template_kwargs(args)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
-    encoder = make_encoder(tokenizer, args.template_name, native, *lengths)
+    encoder = make_encoder(tokenizer, args.template_name, native, *lengths, kwargs)
     encoder.reward_column = columns.reward
 
-    card: dict[str, Any] = {}
+    card: dict[str, Any] = {"chat_template_kwargs": kwargs} if kwargs else {}
     if kind == "reward_pairs":
         plain = "pair" if tokenizer.cls_token else "text"
         default = "chat" if native or encoder.wrap_strings else plain
         card["reward_input"] = getattr(args, "reward_input", None) or default
-        job = Job(columns, RewardEncoder(encoder, card["reward_input"]).pairs)
+        job = Job(columns, RewardEncoder(encoder, card["reward_input"]).pairs, kind, False)
     else:
-        job = Job(columns, getattr(encoder, kind))
+        job = Job(columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    templates = (encoder.typed.source, encoder.chat.source, encoder.wrap_strings)
-    settings = str(
-        [kind, card, columns, lengths, templates, tokenizer.special_tokens_map, vocabulary]
+    templates = (
+        encoder.typed.source,
+        encoder.chat.source,
+        encoder.chat.tool_source,
+        encoder.wrap_strings,
     )
+    reading = (kind, card, columns, lengths, job.has_reward_fn)
+    settings = str([reading, templates, tokenizer.special_tokens_map, vocabulary])
     where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
 
     store = eval_store = Store(rows, job, settings, *where)
     if args.preview:
         preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
     say(str(store.report))
-    as_typed = not encoder.wrap_strings and kind != "prompts"
-    if as_typed and store.report.glued > store.report.used / 2:
-        notice(
-            "prompts and answers are joined as typed, with no space. "
-            "--template_name makes them turns."
-        )
+    advise(args, kind, store.report, tokenizer)
     if held_rows:
         eval_store = Store(held_rows, job, settings, *where)
         say(f"held-out {eval_store.report}")
@@ -188,7 +194,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
 
     chat = store.report.chat > 0 and args.template_name != "none"
     card["chat"] = chat or encoder.wrap_strings or card.get("reward_input") == "chat"
-    if card["chat"]:
+    if card["chat"] and encoder.chat.tool_source == encoder.chat.source:  # else both are its own
         tokenizer.chat_template = encoder.chat.source
     data = Data(args, kind, encoder, card, store, train, eval_store, held)
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
@@ -198,14 +204,32 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     return data
 
 
+def advise(args: TrainingFlags, kind: Kind, report: Report, tokenizer: Any) -> None:
+    """Say plainly what is true of most rows and probably not meant."""
+    most = report.used / 2
+    if report.cut > most:
+        flag = "max_prompt_length" if kind == "prompts" else "max_length"
+        notice(
+            f"most rows are cut: {report.cut} of {report.used} lose text to --{flag} "
+            f"{getattr(args, flag)}. Raise it, or see what is left with --preview."
+        )
+    if args.template_name == "auto" and tokenizer.chat_template and report.strings > most:
+        notice(
+            "the model has a chat template, but string prompts reach it bare, as typed. "
+            "--template_name model applies the template to them."
+        )
+    elif args.template_name in ("auto", "none") and kind != "prompts" and report.glued > most:
+        notice("prompts and answers are joined as typed, with no space. See --template_name.")
+
+
 def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sources.Rows | None]:
-    name, held = args.train_file or args.dataset_name or "", None
+    name, held, known = args.train_file or args.dataset_name or "", None, columns.is_known
     if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
         rows, held = sources.from_dataset(
-            name, args.dataset_config_name, args.cache_dir, columns.is_known
+            name, args.dataset_config_name, args.cache_dir, known, args.encoding
         )
     else:
-        rows = sources.from_files(name, columns.is_known)
+        rows = sources.from_files(name, known, encoding=args.encoding)
     if args.validation_file:
-        return rows, sources.from_files(args.validation_file, columns.is_known, held_out=True)
+        return rows, sources.from_files(args.validation_file, known, True, args.encoding)
     return rows, held if args.validation_split_percentage else None

@@ -1,21 +1,17 @@
 """Open a file as text, whatever compressed or encoded it, with every line ending as \\n."""
 
-import codecs
 import gzip
 import io
 import re
 from pathlib import Path
 from typing import IO, Any
 
-from rlhf.messages import UserError
+from rlhf.messages import UserError, notice
 
 CHUNK = 2**20
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+UNICODE = "utf_16 utf_16_le utf_16_be utf_32 utf_32_le utf_32_be".split()
+WINDOWS = [*(f"cp{n}" for n in (*range(1250, 1259), 874, 932, 949, 950)), "gb18030"]
+NOT_UTF_8 = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that is not
 
 
 def open_bytes(path: Path) -> Any:
@@ -24,41 +20,50 @@ def open_bytes(path: Path) -> Any:
     return gzip.open(path) if zipped else path.open("rb")
 
 
-def find_encoding(path: Path) -> str:
-    """By a byte-order mark or zero bytes; else UTF-8; else Windows-1252, if that is credible."""
+def open_text(path: Path, encoding: str, **options: Any) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), encoding, **options)
+
+
+def guess(sample: bytes) -> str | None:
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(sample, cp_isolation=UNICODE + WINDOWS)
+    if (best := matches.best()) is None:
+        return None
+    # A few accents fit many code pages about equally well, and 1252 is by far the commonest.
+    close = [match for match in matches if match.coherence > best.coherence - 0.07]
+    return "cp1252" if any("cp1252" in m.could_be_from_charset for m in close) else best.encoding
+
+
+def find_encoding(path: Path, given: str | None = None) -> str:
+    """UTF-8 if all of the file is; else the one given, or a guess. A notice names any other."""
+    sample, line, n_bad, n_good = b"", 1, 0, 0
     with open_bytes(path) as file:
-        chunk = file.read(CHUNK)
-        for mark, encoding in MARKS.items():
-            if chunk.startswith(mark):
-                return encoding
-        if chunk.count(0) > len(chunk) / 8:
-            return "utf-16-le" if chunk[1::2].count(0) > chunk[::2].count(0) else "utf-16-be"
-
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        line, first_bad, n_good, n_bad, n_in_runs = 1, 0, 0, 0, 0
-        while True:
-            text = decoder.decode(chunk, final=not chunk)
-            if not text.isascii():
-                bad = list(re.finditer("[\udc80-\udcff]+", text))
-                if bad and not first_bad:
-                    first_bad = line + text.count("\n", 0, bad[0].start())
-                n_bad += sum(len(run[0]) for run in bad)
-                n_in_runs += sum(len(run[0]) for run in bad if len(run[0]) > 2)
-                n_good += len(text.encode("utf-8", "ignore")) - len(text.encode("ascii", "ignore"))
-            if not chunk:
-                break
-            line, chunk = line + text.count("\n"), file.read(CHUNK)
-    if not n_bad:
+        start = file.read(CHUNK)
+    is_wide = start.count(0) > len(start) / 8 or start[:2] in (b"\xff\xfe", b"\xfe\xff")
+    with open_text(path, "utf-8", errors="surrogateescape") as file:
+        while not is_wide and (text := file.read(CHUNK)):
+            bad = [] if text.isascii() else NOT_UTF_8.findall(text)
+            n_bad += len(bad)
+            n_good += len(text) - len(text.encode("ascii", "ignore")) - len(bad)
+            if not sample:
+                line += text.count("\n", 0, text.find(bad[0]) if bad else None)
+            if bad and not sample:  # only lines with such bytes say anything about a code page
+                lines = filter(NOT_UTF_8.search, (text + file.readline(CHUNK)).split("\n"))
+                sample = "\n".join(lines).encode("utf-8", "surrogateescape")
+    if not (sample := start if is_wide else sample):
         return "utf-8-sig"
-    # Western text has single accented letters; Cyrillic, Greek and Chinese encodings have runs.
-    if n_good > n_bad / 10 or n_in_runs > n_bad / 2:
+    encoding = given or guess(sample)
+    # Other encodings form UTF-8 characters only by chance. More than that is damaged UTF-8.
+    if not encoding or (not given and n_good > n_bad * (0.05 if encoding == "cp1252" else 0.5)):
         raise UserError(
-            f"{path}, line {first_bad}: this is not UTF-8, and the file does not look like "
-            "Windows-1252 either. Save it as UTF-8."
+            f"{path}, line {line}: this is not UTF-8, and no other encoding fits the whole file. "
+            "Save it as UTF-8, or name its --encoding."
         )
-    return "cp1252"
-
-
-def open_text(path: Path) -> IO[str]:
-    encoding = find_encoding(path)
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding)
+    text = sample.decode(encoding, "replace")
+    first = next((i for i, character in enumerate(text) if not character.isascii()), 0)
+    notice(
+        f"{path} is not UTF-8. It is read as {encoding}: {text[max(first - 30, 0) :][:80]!r}. "
+        "If that looks wrong, name the right --encoding."
+    )
+    return encoding

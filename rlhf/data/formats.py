@@ -6,16 +6,21 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from rlhf.data.decoding import CHUNK, open_bytes, open_text
+from rlhf.flags.groups import require
 from rlhf.messages import UserError, first_line
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 64
+TOO_LARGE = f"a row is over {MAX_ROW_CHARACTERS:,} characters. Split it, or remove it."
+TOO_DEEP = f"a row is nested over {MAX_DEPTH} deep. Flatten or remove it."
 HEADER_WITHIN = 30  # lines
 WRAPPERS = ("data", "rows", "records", "items", "examples")  # {"data": [rows]}
+TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
@@ -36,34 +41,26 @@ class Decimal(float):
         return self.text
 
 
-def too_large(path: Path, place: str) -> UserError:
-    limit = f"{MAX_ROW_CHARACTERS:,} characters"
-    return UserError(f"{path}, {place}: a row is over {limit}. Split it, or remove it.")
-
-
-def too_deep(path: Path, place: str) -> UserError:
-    return UserError(
-        f"{path}, {place}: a row is nested over {MAX_DEPTH} deep. Flatten or remove it."
-    )
-
-
-def check_size(row: Any, path: Path, place: str) -> None:
+def check_size(row: Any, place: str) -> None:
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(x) for x in level if isinstance(x, str))
         if size > MAX_ROW_CHARACTERS:
-            raise too_large(path, place)
+            raise UserError(f"{place}: {TOO_LARGE}")
         nested = [
             x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
         ]
         if not nested:
             return
         level = list(itertools.chain(*nested))
-    raise too_deep(path, place)
+    raise UserError(f"{place}: {TOO_DEEP}")
 
 
 def json_values(file: IO[str], path: Path) -> Rows:
-    """Values one after another, or inside arrays: JSON and JSON Lines, under either name."""
+    """JSON and JSON Lines, under either name, by one call of Python's decoder for each row.
+
+    `json.load` would hold a whole array in memory, at several times the size of its file.
+    """
     decode = json.JSONDecoder(parse_float=Decimal).raw_decode
     text, at, line, in_array, ended = "", 0, 1, False, False
     while True:
@@ -75,12 +72,12 @@ def json_values(file: IO[str], path: Path) -> Rows:
         try:
             value, end = decode(text, at)
         except RecursionError:
-            raise too_deep(path, f"line {line}") from None
+            raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
         except ValueError as error:
             # No token spans lines, so only a fault in the last line can be for want of more text.
             if not ended and text.find("\n", getattr(error, "pos", 0)) < 0:
                 if len(text) - at > MAX_ROW_CHARACTERS:
-                    raise too_large(path, f"line {line}") from None
+                    raise UserError(f"{path}, line {line}: {TOO_LARGE}") from None
                 more = file.read(max(CHUNK, len(text) - at))
                 text, at, ended = text[at:] + more, 0, not more
                 continue
@@ -109,14 +106,8 @@ def read_json(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Row
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise too_large(path, f"line {number}")
+            raise UserError(f"{path}, line {number}: {TOO_LARGE}")
         yield line
-
-
-def read_text(file: IO[str], path: Path) -> Rows:
-    for number, line in enumerate(lines_of(file, path), 1):
-        if line.strip():
-            yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
 def find_header(lines: list[str], is_known: Callable[[str], bool]) -> tuple[int, str]:
@@ -147,7 +138,7 @@ def read_table(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Ro
             cells = next(reader, None)
         except csv.Error as error:
             if "field limit" in str(error):
-                raise too_large(path, place) from None
+                raise UserError(f"{path}, {place}: {TOO_LARGE}") from None
             raise UserError(
                 f"{path}, {place}: a quoted cell does not end properly ({error}). "
                 'Put the whole cell in quotes, and write a quote inside it as "".'
@@ -167,12 +158,21 @@ def read_table(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Ro
             yield place, dict(itertools.zip_longest(header, cells[: len(header)]))
 
 
+def without_filler(value: Any, in_tool: bool = False) -> Any:
+    """Arrow gives every tool the arguments of all the others, as nulls. Take those out again."""
+    if not isinstance(value, dict):
+        return [without_filler(x, in_tool) for x in value] if isinstance(value, list) else value
+    kept = ((key, x) for key, x in value.items() if x is not None or not in_tool)
+    return {key: without_filler(x, in_tool or key in TOOL_KEYS) for key, x in kept}
+
+
 def read_parquet(path: Path) -> Rows:
+    require("pyarrow", f"reading {path}")
     import pyarrow.parquet as pq
 
     with open_bytes(path) as file:
         batches = pq.ParquetFile(file).iter_batches(batch_size=256)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        rows = (without_filler(row) for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -180,23 +180,29 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, is_known: Callable[[str], bool]) -> Rows:
-    """`is_known` tells the column names that mean something, by which a header is found."""
-    suffix = suffix_of(path)
-    if suffix not in SUFFIXES:
-        raise UserError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        if suffix == ".parquet":
-            yield from read_parquet(path)
-            return
-        with open_text(path) as file:
-            if suffix == ".txt":  # a spreadsheet's "Unicode text" is a table with tabs
-                is_table = sum(map(is_known, file.readline(CHUNK).split("\t"))) > 1
-                file.seek(0)
-                yield from read_table(file, path, is_known) if is_table else read_text(file, path)
-            else:
-                yield from (read_json if "json" in suffix else read_table)(file, path, is_known)
-    except UnicodeError as error:
-        raise UserError(f"cannot decode {path}: {first_line(error)}. Save it as UTF-8.") from None
+        yield
+    except (UnicodeError, LookupError) as error:
+        remedy = "Save it as UTF-8, or name its --encoding."
+        raise UserError(f"cannot decode {path}: {first_line(error)}. {remedy}") from None
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}. Is the file whole?") from None
+
+
+def read_text(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
+    is_table = sum(map(is_known, file.readline(CHUNK).split("\t"))) > 1  # Excel's "Unicode text"
+    file.seek(0)
+    if is_table:
+        return read_table(file, path, is_known)
+    lines = enumerate(lines_of(file, path), 1)
+    return ((f"line {n}", {"text": line.removesuffix("\n")}) for n, line in lines if line.strip())
+
+
+def read_file(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Rows:
+    """`is_known` tells the column names that mean something, by which a header is found."""
+    suffix = suffix_of(path)
+    read = read_json if "json" in suffix else read_text if suffix == ".txt" else read_table
+    with reading(path), open_text(path, encoding) as file:
+        yield from read_parquet(path) if suffix == ".parquet" else read(file, path, is_known)

@@ -1,38 +1,37 @@
 """Recognise a row's layout from its columns, and turn any of them into one `Record`."""
 
-import ast
-import json
 import math
 import os.path
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf.data.turns import (
+    SPELLINGS,
+    Fields,
+    Skip,
+    Turn,
+    as_turns,
+    conversation,
+    holds_turns,
+    is_filled,
+    is_json,
+    structured,
+    text_of,
+    transcript,
+    turns_of,
+)
 from rlhf.messages import UserError
 
-Turn = dict[str, Any]  # role and content, as chat templates take them
-
-PROMPTS = ("prompt", "question", "query")
-ANSWERS = ("completion", "response", "answer", "output")
-CONVERSATIONS = ("messages", "conversations", "conversation")
-ASKING = {*PROMPTS, *CONVERSATIONS, "instruction", "input", "system", "tools", "history"}
-KNOWN = {*ASKING, *ANSWERS, "chosen", "rejected", "text", "reward"}
-EXPECTED = (
-    "text; prompt [+ completion]; instruction [+ input] + output; messages or conversations; "
-    "chosen + rejected [+ prompt]"
-)
-ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
-}
-SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-
-
-class Skip(Exception):
-    """A row that parsed but cannot be used. It is counted under this reason."""
+# A reward function receives every column but those of ASKING, and those of KNOWN in lower case.
+# Checkpoints hold a digest of what it receives, so these two sets must not change.
+ASKING = {*SPELLINGS["messages"], *"prompt question query instruction input".split()}
+ASKING |= {"system", "tools", "history"}
+KNOWN = {*ASKING, *"completion response answer output chosen rejected text reward".split()}
+LAYOUT_NAMES = {*SPELLINGS["prompt"], *SPELLINGS["chosen"], *SPELLINGS["rejected"]}
+LABELS = ("label", "kto_tag")  # KTO's: false marks a bad answer, though its prompt is good
 
 
 @dataclass
@@ -40,8 +39,12 @@ class Record:
     turns: list[Turn]  # the whole conversation or, for a pair, only its prompt
     form: str  # "text", "strings", or the template that suits it if the tokenizer has none
     pair: list[Turn] = field(default_factory=list)  # chosen, rejected
+    n_prompt: int = 0  # the turns that the row gives as one prompt; 0 in a plain conversation
     tools: list[Any] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's own
+    unused: list[str] = field(default_factory=list)  # columns that hold something and were not read
+    excluded_by: str = ""  # the column that marks the row as not for training
 
     @property
     def is_conversation(self) -> bool:
@@ -67,7 +70,8 @@ class Columns:
         return plain if means_something else written.strip()
 
     def is_known(self, written: str) -> bool:
-        return self.name(written) in KNOWN or self.name(written) == self.reward
+        name = self.name(written)
+        return name in KNOWN or name == self.reward or name.lower() in LAYOUT_NAMES
 
     def rename(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, dict):
@@ -77,7 +81,7 @@ class Columns:
         for written in sorted(row, key=lambda written: written.strip().lower() in self.renames):
             name = self.name(written)
             on_purpose = written.strip().lower() in self.renames
-            if name in renamed and self.is_known(name) and not on_purpose:
+            if name in renamed and name in {*KNOWN, self.reward} and not on_purpose:
                 raise UserError(f"two columns both read as {name}. Remove or rename one.")
             renamed[name] = row[written]
         if len(renamed) > 1 and all(written == value for written, value in row.items()):
@@ -85,185 +89,161 @@ class Columns:
         return renamed
 
 
-def text_of(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list):  # content as parts
-        parts = [part.get("text") if isinstance(part, dict) else None for part in value]
-        if all(isinstance(part, str) for part in parts):
-            return "".join(parts)  # type: ignore[arg-type]
-    if isinstance(value, list | dict | bytes):
-        raise Skip("something other than text stands where text is expected")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise Skip("the text holds half of a surrogate pair")
-    return text
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def structured(value: Any) -> Any:
-    """A cell or a string may hold JSON or, as pandas writes lists, a Python literal."""
-    try:
-        if isinstance(value, str) and re.match(r"[\[{\s]+'", value):
-            return ast.literal_eval(value)
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise Skip("a column of messages or tools is not valid JSON") from None
-
-
-def holds_turns(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value))
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and "text" not in first
-
-
-def tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or "name" not in function:
-        raise Skip("a tool call has no name")
-    arguments = structured(function.get("arguments") or {})
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return identity | {
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def turn_of(message: Any) -> Turn:
-    if not isinstance(message, dict):
-        raise Skip("a message is not an object with a role and content")
-    fields = {key.strip().lower(): value for key, value in message.items() if value is not None}
-    role = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
-    if role not in ROLES:
-        raise Skip(f"unknown role {role[:30]!r}")
-    content, calls = fields.pop("content", fields.pop("value", None)), fields.pop("tool_calls", [])
-    calls = fields.pop("function_call", calls)
-    if role == "function_call":
-        content, calls = None, content
-    if calls := structured(calls or []):
-        fields["tool_calls"] = [tool_call(call) for call in as_list(calls)]
-    return fields | {"role": ROLES[role], "content": text_of(content)}
-
-
-def turns_of(value: Any, role: str) -> list[Turn]:
-    """Messages, one message, or a string that `role` says."""
-    if not holds_turns(value):
-        return [{"role": role, "content": text_of(value)}] if value not in (None, []) else []
-    value = structured(value)
-    return [turn_of(message) for message in as_list(value)]
-
-
-def transcript(text: Any) -> list[Turn]:
-    """The turns of an HH transcript, or none if the text is not one."""
-    if not isinstance(text, str) or not re.match(r"\s*Human:", text):
-        return []
-    parts = SPEAKER.split(text)[1:]
-    speakers, contents = parts[::2], map(text_of, parts[1::2])
-    return [
-        {"role": ROLES[s.lower()], "content": c} for s, c in zip(speakers, contents, strict=True)
-    ]
-
-
-def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((row[name] for name in names if row.get(name) not in (None, "")), None)
-
-
-def asked(row: dict[str, Any]) -> tuple[list[Turn], str]:
+def asked(row: Fields) -> tuple[list[Turn], str]:
     """The turns in the row's prompt or conversation columns, and their form."""
-    if any(name in row for name in CONVERSATIONS):
-        messages = structured(first_of(row, CONVERSATIONS)) or []
-        return [turn_of(message) for message in as_list(messages)], "vicuna"
-    history = row.get("history")
-    history = structured(history) if isinstance(history, str) and history[:1] == "[" else history
-    history = history if isinstance(history, list) else None
-    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history or []):
-        raise Skip("history is not a list of [question, answer]")
-    turns = [t for q, a in history or [] for t in turns_of(q, "user") + turns_of(a, "assistant")]
+    history, turns = row.take_json("history"), []
+    for item in history or []:
+        if isinstance(item, list) and len(item) == 2:  # [question, answer]
+            turns += turns_of(item[0], "user") + turns_of(item[1], "assistant")
+        else:
+            turns += conversation([item])
+    if row.find("messages"):
+        return turns + conversation(row.take("messages")), "vicuna"
     if "instruction" in row:
-        instruction, extra = text_of(row["instruction"]), text_of(row.get("input"))
+        instruction, extra = text_of(row.pop("instruction")), text_of(row.pop("input", None))
+        others = row.take_texts([*SPELLINGS["context"], "question"], instruction + extra)
+        extra = "\n\n".join(filter(str.strip, [extra, *others]))
         if not (instruction + extra).strip():
             raise Skip("the instruction is empty")
-        turn = {"role": "user", "content": instruction or extra}
-        if instruction and extra.strip():  # only the alpaca template sets the two apart
-            turn |= {
-                "content": f"{instruction}\n\n{extra}",
-                "instruction": instruction,
-                "input": extra,
-            }
+        turn = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
+        # Only the alpaca template sets the two apart.
+        turn |= {"instruction": instruction, "input": extra} if instruction and extra else {}
         return [*turns, turn], "alpaca"
-    prompt = first_of(row, (*PROMPTS, "input"))
+    prompt = row.take("prompt")
     # By the columns and not their values, so that one file does not mix two forms.
-    is_chat = holds_turns(prompt) or "system" in row or history is not None
+    has_tools = "tools" in row or is_json(row.get("functions"))
+    is_chat = holds_turns(prompt) or row.find("system") or has_tools or history is not None
+    if isinstance(prompt, str) and not holds_turns(prompt):
+        prompt = "\n\n".join([prompt, *row.take_texts(["question", "input"], prompt)]) or None
     return turns + turns_of(prompt, "user"), "vicuna" if is_chat else "strings"
 
 
-def pair_record(row: dict[str, Any]) -> Record:
-    chosen, rejected = row["chosen"], row["rejected"]
+def with_prefill(prompt: list[Turn], answers: list[Turn]) -> list[Turn]:
+    """Move the assistant's words at the end of a prompt into the answers that continue them."""
+    roles = {turn["role"] for turn in prompt[-1:] + answers}
+    if not prompt or roles != {"assistant"} or "tool_calls" in prompt[-1]:
+        return answers
+    start = prompt.pop()
+    start |= {"prefill": start["content"], "content": "", "train": True}
+    return [start | answer for answer in answers or [{}]]
+
+
+def repeats(prompt: list[Turn], history: list[Turn]) -> bool:
+    """Whether a prompt column only copies questions that the two sides of a pair hold."""
+    asks, said = (
+        ["".join(turn["content"].split()) for turn in turns if turn["role"] == "user"]
+        for turns in (as_turns(prompt[0]) if len(prompt) == 1 else prompt, history)
+    )
+    return set(asks) <= set(said) or (len(asks) == 1 and (asks[0] in said[0] or said[0] in asks[0]))
+
+
+def pair_record(row: Fields, names: str) -> Record:
+    prompt, form = asked(row)
+    has_chosen, chosen, rejected = row.find("chosen"), row.take("chosen"), row.take("rejected")
+    if not has_chosen and (chosen := row.take("completion")) is None:  # it ends the conversation
+        size = len(turns_of(rejected, "assistant"))
+        prompt, chosen = prompt[:-size], prompt[-size:]
     if chosen is None or rejected is None:
         raise Skip("chosen or rejected is missing")
-    sides, form = [transcript(chosen), transcript(rejected)], "hh"
+    sides, own_form = [transcript(chosen), transcript(rejected)], "hh"
     if not all(sides):
-        sides, form = [turns_of(chosen, "assistant"), turns_of(rejected, "assistant")], "vicuna"
+        sides, own_form = [turns_of(chosen, "assistant"), turns_of(rejected, "assistant")], "vicuna"
     if not all(side and side[-1]["role"] == "assistant" for side in sides):
         raise Skip("chosen or rejected does not end with an answer")
     (*history, better), (*other_history, worse) = sides
     if history != other_history:
         raise Skip("chosen and rejected differ before their last answer")
-    if any(turn["role"] == "user" for turn in history):  # any prompt column only repeats this
-        return Record(history, form, [better, worse])
+    pair = [better, worse]
 
-    turns, form = asked(row)
-    if form == "strings" and not holds_turns(chosen):
+    if any(turn["role"] == "user" for turn in history):
+        if repeats(prompt, history):
+            prompt = [turn for turn in prompt if turn["role"] == "system" and turn not in history]
+        form = own_form
+    elif form != "strings" or holds_turns(chosen):
+        prompt = prompt[:-1] if prompt[-1:] == [better] else prompt
+        pair = pair if history else with_prefill(prompt, pair)
+        form = "vicuna" if form == "strings" else form
+    else:
         texts = [better["content"], worse["content"]]
         # Without a prompt column, the prompt is what the two share, up to the end of a word.
-        shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts)) if not turns else ""
-        prompt = turns[0]["content"] if turns else shared
-        if not prompt:
+        words = (os.path.commonprefix(texts) + ".").rsplit(maxsplit=1)
+        start = prompt[0]["content"] if prompt else "".join(words[:-1])
+        if not start:
             raise Skip(
-                f"no prompt, in the answers or in the columns {', '.join(row)[:200]}. "
+                f"no prompt, in the answers or in the columns {names}. "
                 "Name its column with --rename_columns OLD=prompt"
             )
-        if all(text.startswith(prompt) and text != prompt for text in texts):
-            better["content"], worse["content"] = (text[len(prompt) :] for text in texts)
-        return Record(turns_of(prompt, "user"), form, [better, worse])
-    return Record(turns + history, "vicuna" if form == "strings" else form, [better, worse])
+        if all(text.startswith(start) and text != start for text in texts):
+            better["content"], worse["content"] = (text[len(start) :] for text in texts)
+        prompt = turns_of(start, "user")
+    return Record(prompt + history, form, pair, len(prompt + history))
 
 
-def recognise(row: dict[str, Any]) -> Record:
-    if "chosen" in row and "rejected" in row:
-        record = pair_record(row)
-    elif any(name in row for name in CONVERSATIONS):
-        record = Record(*asked(row))
-    elif row.keys() & {"instruction", *PROMPTS} or ("input" in row and "text" not in row):
-        turns, form = asked(row)
-        if not turns:
-            raise Skip("the prompt is empty")
-        names = ("output", *ANSWERS) if form == "alpaca" else ANSWERS
-        answer = first_of(row, names)
-        try:
-            record = Record(turns + turns_of(answer, "assistant"), form)
-        except Skip:  # no text, but a reward function may want it: the prompt still serves
-            record = Record(turns, form)
+def answered_record(row: Fields) -> Record:
+    """A conversation; or a prompt, with its completion if it has one."""
+    is_chat = row.find("messages")
+    if not (is_chat or "instruction" in row or is_filled(row[row.find("prompt")])):
+        raise Skip("the prompt is empty")
+    turns, form = asked(row)
+    name = "output" if form == "alpaca" and is_filled(row.get("output")) else row.find("completion")
+    answers = []
+    if is_filled(row.get(name)) and not (is_chat and turns and turns[-1]["role"] == "assistant"):
+        with suppress(Skip):  # it is not text, so it is reported as unused; the prompt still serves
+            answers = turns_of(row[name], "assistant")
+            del row[name]
+    if is_chat and not answers:
+        return Record(turns, form)
+    answers = with_prefill(turns, answers[:1]) + answers[1:]
+    return Record(turns + answers, form, n_prompt=len(turns))
+
+
+def recognise(columns: dict[str, Any]) -> Record:
+    row, names = Fields(columns), ", ".join(columns)[:200]
+    if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's pairs
+        row |= Fields(row.pop("input"))
+    only_rejected = is_filled(row.get("rejected_response") or row.get("rejected_messages"))
+    has_prompt = row.keys() & {"instruction", "prompt", "question", "query"}
+    if (row.find("chosen") and row.find("rejected")) or only_rejected:
+        record = pair_record(row, names)
+    elif row.find("messages") or has_prompt or (row.find("prompt") and "text" not in row):
+        record = answered_record(row)
     elif "text" in row:
-        record = Record(turns_of("", "user") + turns_of(text_of(row["text"]), "assistant"), "text")
+        text = text_of(row.pop("text"))
+        record = Record(turns_of("", "user") + turns_of(text, "assistant"), "text")
     else:
         raise Skip(
-            f"no layout has the columns {', '.join(row)[:200]}. Expected one of: {EXPECTED}. "
-            "Map yours with --rename_columns OLD=NEW"
+            f"no layout has the columns {names}. Expected one of: text; prompt [+ completion]; "
+            "instruction [+ input] + output; messages or conversations; chosen + rejected "
+            "[+ prompt]. Map yours with --rename_columns OLD=NEW"
         )
-    if record.is_conversation:
-        system = text_of(row.get("system"))
-        if system.strip() and not any(turn["role"] == "system" for turn in record.turns):
-            record.turns.insert(0, {"role": "system", "content": system})
-        tools = structured(row.get("tools") or [])
-        record.tools = as_list(tools)
+    add_extras(record, row)
     own = ASKING | ({"text"} if record.form == "text" else set()) | {"prompts", "completions", ""}
-    record.columns = {name: value for name, value in row.items() if name not in own}
+    record.columns = {name: value for name, value in columns.items() if name not in own}
     return record
+
+
+def add_extras(record: Record, row: Fields) -> None:
+    """Read the columns that may stand beside any layout, and name those that are left."""
+    questions = [turn for turn in record.turns[: record.n_prompt] if turn["role"] == "user"]
+    if questions and record.form != "alpaca":
+        context = row.take_texts(SPELLINGS["context"], "".join(t["content"] for t in record.turns))
+        questions[-1]["content"] = "\n\n".join([*context, questions[-1]["content"]])
+    if record.is_conversation:
+        system = {"role": "system", "content": text_of(row.take("system"))}
+        if system["content"].strip() and system not in record.turns:
+            record.turns.insert(0, system)
+            record.n_prompt += bool(record.n_prompt)
+        record.tools = row.take_json("tools") or []
+    kwargs = structured(row.pop("chat_template_kwargs", None) or {})
+    if not isinstance(kwargs, dict):
+        raise Skip("chat_template_kwargs is not an object")
+    record.template_kwargs = {name: value for name, value in kwargs.items() if value is not None}
+    record.excluded_by = row.take_marks()
+    for name in LABELS if record.form != "text" and not record.pair else ():
+        if (label := str(row.get(name)).lower()) in ("true", "false"):
+            del row[name]
+            record.excluded_by = record.excluded_by or (name if label == "false" else "")
+    record.unused = [name for name, value in row.items() if is_filled(value)]
 
 
 def reward_of(record: Record, column: str) -> float:

@@ -22,12 +22,11 @@ def marked(sequence: Sequence, tokenizer: Any) -> str:
 
 
 def preview(store: Store, count: int, tokenizer: Any, are_prompts: bool) -> None:
-    numbers = store.row_numbers()
     for index in range(min(count, len(store))):
         example = store[index].example
         is_pair = len(example.sequences) == 2 and not example.sequences[1].continues
         for i, sequence in enumerate(example.sequences):
-            notes = [f"row {numbers[index]}", f"{len(sequence.ids)} tokens"]
+            notes = [f"row {store.row_numbers[index]}", f"{len(sequence.ids)} tokens"]
             notes += [("chosen", "rejected")[i]] if is_pair else []
             notes += [f"reward {example.rewards[i * is_pair]:g}"] if example.rewards else []
             say(f"--- example {index + 1}: {', '.join(notes)}")

@@ -1,8 +1,11 @@
 """Prompts that are not training data: those of an evaluation, of `sample.py`, or of a chat."""
 
+from collections import Counter
+
 from rlhf.data import sources
+from rlhf.data.cuts import Item
 from rlhf.data.layouts import Columns, Record, Skip, Turn, recognise
-from rlhf.data.setup import fit_lengths, make_encoder
+from rlhf.data.setup import fit_lengths, make_encoder, template_kwargs
 from rlhf.data.tokens import Encoder, Prompt
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, notice
@@ -10,7 +13,7 @@ from rlhf.pretrained.source import Source, position_limit
 
 
 def prompt_encoder(args: ModelFlags) -> Encoder:
-    """One that prompts a saved model as it was trained. Settles `args`' defaults for it."""
+    """One that prompts a saved model as it was trained. Fills in `args`' defaults from it."""
     source = Source.of(args)
     config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
     card = source.card()
@@ -19,10 +22,19 @@ def prompt_encoder(args: ModelFlags) -> Encoder:
         if name not in args.given:
             setattr(args, name, value)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
-    encoder = make_encoder(tokenizer, args.template_name, None, *lengths)
+    kwargs = card.get("chat_template_kwargs", {}) | template_kwargs(args)
+    encoder = make_encoder(tokenizer, args.template_name, None, *lengths, kwargs)
     if args.template_name == "auto":
         encoder.wrap_strings = card.get("chat", bool(tokenizer.chat_template))
     return encoder
+
+
+def reported(items: list[Item], encoder: Encoder) -> list[Prompt]:
+    cut = f"cut to --max_prompt_length {encoder.max_prompt_length}"
+    notes = Counter(note for item in items for note in sorted(item.notes) + [cut] * item.was_cut)
+    for note, count in notes.items():
+        notice(f"{count} of {len(items)} prompts: {note}")
+    return [encoder.as_prompt(item) for item in items]
 
 
 def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
@@ -30,18 +42,15 @@ def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
         item = encoder.last_prompt(Record(turns, "vicuna" if encoder.wrap_strings else "strings"))
     except Skip as reason:
         raise UserError(f"cannot use this prompt: {reason}.") from None
-    if item.was_cut:
-        notice(
-            f"the prompt is cut to its last {encoder.max_prompt_length} tokens "
-            "(--max_prompt_length)"
-        )
-    return encoder.as_prompt(item)
+    return reported([item], encoder)[0]
 
 
-def read_prompts(spec: str, encoder: Encoder, renames: list[str]) -> list[Prompt]:
+def read_prompts(
+    spec: str, encoder: Encoder, renames: list[str], encoding: str | None = None
+) -> list[Prompt]:
     """One prompt for each row of a file or function, in order: a conversation's last."""
     columns = Columns.of(renames)
-    rows = sources.from_files(spec, columns.is_known)
+    rows = sources.from_files(spec, columns.is_known, encoding=encoding)
     items = []
     for place, row in rows.read():
         try:
@@ -50,8 +59,4 @@ def read_prompts(spec: str, encoder: Encoder, renames: list[str]) -> list[Prompt
             raise UserError(f"{place} gives no prompt: {reason}. Mend it or remove it.") from None
     if not items:
         raise UserError(f"{spec} is empty. Give a file with prompts.")
-    if n_cut := sum(item.was_cut for item in items):
-        notice(
-            f"{n_cut} prompts of {spec} are cut to --max_prompt_length {encoder.max_prompt_length}"
-        )
-    return [encoder.as_prompt(item) for item in items]
+    return reported(items, encoder)

@@ -1,10 +1,13 @@
 """What a reward model reads. Training and scoring both come through here, so they agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.batch import Example, Sequence, common_prefix
-from rlhf.data.layouts import Record, Turn
-from rlhf.data.tokens import Encoder, Item, Prompt, as_turns, check_pair, cut, newest_exchanges
+from rlhf.data.cuts import Item, prompt_length
+from rlhf.data.layouts import Record
+from rlhf.data.templates import Template
+from rlhf.data.tokens import Encoder, Prompt, check_pair, check_sides_differ
+from rlhf.data.turns import Skip, Turn
 
 
 @dataclass
@@ -12,50 +15,62 @@ class RewardEncoder:
     encoder: Encoder  # with the reward model's own tokenizer, template and lengths
     form: str  # pair, text, completion or chat
 
-    def ids(self, turns: list[Turn], prompt: str, answer: Turn | None) -> list[int]:
-        """The ids that plain transformers would give; with no answer, those of the prompt alone."""
-        chat, text = self.encoder.chat, answer["content"] if answer else ""
-        tokenizer = chat.tokenizer
-        if self.form == "chat":
-            turns = [*turns, answer | {"content": text.strip()}] if answer else turns
-            rendered = chat.render(turns, [], cue=not answer)
-            if tokenizer.cls_token:  # an encoder adds its own marks round the text
-                return tokenizer.encode(rendered, verbose=False)
-            return chat.encode(rendered)
-        segments = {"pair": [prompt, text], "text": [prompt + text], "completion": [text]}
-        return tokenizer.encode(*segments[self.form], verbose=False) or [tokenizer.eos_token_id]
+    def as_chat(self, template: Template, turns: list[Turn], answer: Turn) -> Sequence:
+        """The ids that plain transformers would give, unless they lack text that a policy sees."""
+        said = (answer.get("prefill", "") + answer["content"]).strip()
+        whole = [*turns, answer | {"content": said, "prefill": ""}]
+        text = template.render(whole, False)
+        if lost := template.left_out(whole, text):
+            as_policy = "".join(template.split(turns, whole[-1]))
+            text = as_policy if template.left_out(whole, as_policy) < lost else text
+        template.written.append(text)
+        # An encoder adds its own marks round the text.
+        encode = template.tokenizer.encode if template.tokenizer.cls_token else template.encode
+        return after_prompt(encode(template.render(turns, True)), encode(text))
 
-    def encode(self, turns: list[Turn], prompt: str, answers: list[Turn]) -> tuple[Example, bool]:
-        encoder, tokenizer = self.encoder, self.encoder.chat.tokenizer
+    def as_text(self, template: Template, turns: list[Turn], answer: Turn) -> Sequence:
+        """The prompt as a policy reads it and the answer as it writes it, less special tokens."""
+        tokenizer, prompt, text = template.tokenizer, turns[0]["content"], answer["content"]
+        if template.source != self.encoder.typed.source or len(turns) > 1:
+            parts = map(template.encode, template.split(turns, answer))
+            prompt, written = (tokenizer.decode(ids, skip_special_tokens=True) for ids in parts)
+            text = written if answer.keys() & {"tool_calls", "reasoning_content"} else text
+        template.written.append(prompt + text)
 
-        def build(kept: list[Turn]) -> list[Sequence]:
-            whole = [self.ids(kept, prompt, answer) for answer in answers]
-            alone = self.ids(kept, prompt, None)
-            shared = min(common_prefix(ids, alone) for ids in whole)
-            return [Sequence.join(ids[:shared], ids[shared:]) for ids in whole]
+        def encode(text: str) -> list[int]:
+            segments = {"pair": [prompt, text], "text": [prompt + text], "completion": [text]}
+            return tokenizer.encode(*segments[self.form], verbose=False) or [tokenizer.eos_token_id]
 
-        kept = turns
-        whole: list[Sequence] = []
-        if self.form == "chat":
-            turns = as_turns(turns[0]) if len(turns) == 1 else turns
-            kept, whole = newest_exchanges(turns, build, encoder.max_length)
-        whole = whole or build(turns)
-        head = int(whole[0].ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
-        sequences = cut(whole, encoder.max_length, encoder.max_prompt_length, head, 0)
-        for short, long in zip(sequences, whole, strict=True):
-            if tokenizer.cls_token:  # an encoder expects its closing separator
-                short.ids[-1] = long.ids[-1]
-        return Example(sequences), len(kept) < len(turns) or sequences is not whole
+        return after_prompt(encode(""), encode(text))
 
-    def completion(self, prompt: Prompt, text: str) -> Example:
-        return self.encode(prompt.turns, prompt.text, [{"role": "assistant", "content": text}])[0]
+    def read(self, record: Record, spare_headers: bool = True) -> Item:
+        is_chat, tokenizer = self.form == "chat", self.encoder.chat.tokenizer
+        encoder = replace(self.encoder, wrap_strings=self.encoder.wrap_strings or is_chat)
+        cutter, prompt, _ = encoder.prepare(record)
+        cutter.is_chat &= spare_headers
+        item = cutter.fit_answers(prompt, record.pair, self.as_chat if is_chat else self.as_text)
+        shared = prompt_length(item.example.sequences)
+        for sequence in item.example.sequences:
+            sequence.is_answer = [i >= shared for i in range(len(sequence.ids))]
+            if tokenizer.cls_token:  # a cut must leave an encoder its closing separator
+                sequence.ids[-1] = tokenizer.encode("")[-1]
+        return item
 
     def pairs(self, record: Record) -> list[Item]:
         check_pair(record)
-        template, turns = self.encoder.prepare(record)
-        prompt = turns[0]["content"]
-        if template is self.encoder.chat and self.form != "chat":  # as a policy's prompt would read
-            ids = template.encode(template.render(turns, record.tools, cue=True))
-            prompt = template.tokenizer.decode(ids, skip_special_tokens=True)
-        example, was_cut = self.encode(turns, prompt, record.pair)
-        return [Item(example, record, was_cut)]
+        return [check_sides_differ(self.read(record))]
+
+    def completion(self, prompt: Prompt, text: str) -> Example:
+        answer = {"role": "assistant", "content": text, "prefill": prompt.prefill}
+        turns = prompt.turns if self.form == "chat" else [{"role": "user", "content": prompt.text}]
+        form = "strings" if len(turns) == 1 else "vicuna"
+        record = Record(turns, form, [answer], len(turns), prompt.tools, prompt.template_kwargs)
+        try:
+            return self.read(record).example
+        except Skip:  # a sample cannot be skipped, so if need be the cut takes headers too
+            return self.read(record, spare_headers=False).example
+
+
+def after_prompt(prompt: list[int], whole: list[int]) -> Sequence:
+    shared = common_prefix(whole, prompt)
+    return Sequence.join(whole[:shared], whole[shared:])

@@ -1,11 +1,13 @@
-"""Settle the lengths and the template, from the flags, the model and the first rows."""
+"""Choose the lengths and the template, from the flags, the model and the first rows."""
 
 import itertools
+import json
 from typing import Any
 
 from rlhf.data.layouts import Columns, Skip, recognise
+from rlhf.data.named import template_source
 from rlhf.data.sources import Rows
-from rlhf.data.templates import Template, template_source
+from rlhf.data.templates import Template
 from rlhf.data.tokens import Encoder
 from rlhf.flags.groups import ModelFlags, SamplingFlags
 from rlhf.messages import UserError, notice
@@ -58,15 +60,32 @@ def native_form(rows: Rows, columns: Columns) -> str | None:
     return None
 
 
+def template_kwargs(args: ModelFlags) -> dict[str, Any]:
+    try:
+        return {**json.loads(args.chat_template_kwargs or "{}")}
+    except (ValueError, TypeError):
+        raise UserError(
+            f"--chat_template_kwargs {args.chat_template_kwargs} is not a JSON object. "
+            """Write it as '{"enable_thinking": false}', with the quotes."""
+        ) from None
+
+
 def make_encoder(
-    tokenizer: Any, name: str, native: str | None, max_length: int, max_prompt_length: int
+    tokenizer: Any,
+    name: str,
+    native: str | None,
+    max_length: int,
+    max_prompt_length: int,
+    kwargs: dict[str, Any] | None = None,
 ) -> Encoder:
-    typed = Template(tokenizer, template_source(tokenizer, "none"))
-    if name != "auto":
-        source = template_source(tokenizer, name)
-    elif tokenizer.chat_template:
-        source = tokenizer.get_chat_template()
+    if name in ("auto", "model") and tokenizer.chat_template:
+        sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
+    elif name == "model":
+        raise UserError("the tokenizer has no chat template. Choose another --template_name.")
     else:
-        source = template_source(tokenizer, native or "vicuna")
+        sources = template_source(tokenizer, (native or "vicuna") if name == "auto" else name), ""
+    typed = Template(tokenizer, template_source(tokenizer, "none"), "", kwargs)
     wrap_strings = name not in ("auto", "none")
-    return Encoder(typed, Template(tokenizer, source), wrap_strings, max_length, max_prompt_length)
+    return Encoder(
+        typed, Template(tokenizer, *sources, kwargs), wrap_strings, max_length, max_prompt_length
+    )

@@ -11,9 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data import formats
+from rlhf.data.decoding import find_encoding
+from rlhf.data.turns import SPELLINGS
+from rlhf.flags.groups import require
 from rlhf.messages import UserError, first_line, notice
 
 IsKnown = Callable[[str], bool]
+KINDS = ", ".join(formats.SUFFIXES)
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
 
@@ -24,7 +28,9 @@ class Rows:
     digest: Callable[[], str]  # changes whenever the rows do
 
 
-def from_files(pattern: str, is_known: IsKnown, held_out: bool = False) -> Rows:
+def from_files(
+    pattern: str, is_known: IsKnown, held_out: bool = False, encoding: str | None = None
+) -> Rows:
     """A file, a glob, or a folder searched recursively; or a split of a `save_to_disk` folder.
 
     FILE.py:NAME is a function that returns the rows.
@@ -46,16 +52,24 @@ def from_files(pattern: str, is_known: IsKnown, held_out: bool = False) -> Rows:
             notice(f"not read, as their type is unknown: {', '.join(others[:5])}")
         paths += data
     if not paths:
-        kinds = ", ".join(formats.SUFFIXES)
-        raise UserError(f"no data file at {pattern}. Give a file, folder or glob of {kinds}.")
-    return from_paths(pattern, list(dict.fromkeys(paths)), is_known)
+        raise UserError(f"no data file at {pattern}. Give a file, folder or glob of {KINDS}.")
+    return from_paths(pattern, list(dict.fromkeys(paths)), is_known, encoding)
 
 
-def from_paths(name: str, paths: list[Path], is_known: IsKnown) -> Rows:
+def from_paths(
+    name: str, paths: list[Path], is_known: IsKnown, encoding: str | None = None
+) -> Rows:
+    encodings = {}
+    for path in paths:
+        if (suffix := formats.suffix_of(path)) not in formats.SUFFIXES:
+            raise UserError(f"{path} is of no known type. Save it as one of {KINDS}.")
+        with formats.reading(path):
+            encodings[path] = "utf-8" if suffix == ".parquet" else find_encoding(path, encoding)
+
     def read() -> Iterator[tuple[str, Any]]:
         for path in paths:
-            for place, row in formats.read_file(path, is_known):
-                formats.check_size(row, path, place)
+            for place, row in formats.read_file(path, encodings[path], is_known):
+                formats.check_size(row, f"{path}, {place}")
                 yield f"{path}, {place}", row
 
     def digest() -> str:
@@ -63,7 +77,7 @@ def from_paths(name: str, paths: list[Path], is_known: IsKnown) -> Rows:
         for path in paths:
             with path.open("rb") as file:
                 digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
-        return str(digests)
+        return str([digests, encodings])
 
     return Rows(name, read, digest)
 
@@ -73,30 +87,36 @@ def is_saved_dataset(folder: Path) -> bool:
     return one_split or (folder / "dataset_dict.json").exists()
 
 
-def local_text_files(name: str, config: str | None) -> dict[str, list[Path]]:
-    """A data set folder's files by split, if they are text: the library would turn 007 into 7."""
-    import datasets
-
-    if not Path(name).is_dir():
-        return {}
-    files = datasets.load_dataset_builder(name, config).config.data_files
-    splits = {str(split): [Path(file) for file in files[split]] for split in files}
-    suffixes = {formats.suffix_of(path) for paths in splits.values() for path in paths}
-    return splits if suffixes <= set(formats.SUFFIXES) - {".parquet"} else {}
-
-
-def from_dataset(
-    name: str, config: str | None, cache_dir: str | None, is_known: IsKnown
-) -> tuple[Rows, Rows | None]:
-    """A data set's training split, and its own held-out split if it has one."""
+def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
+    """Each split as a `Dataset` or, in a folder of text files, as the files for our own readers."""
     import datasets
 
     datasets.disable_progress_bars()
+    if is_saved_dataset(Path(name)):
+        return datasets.load_from_disk(name)
+    builder = datasets.load_dataset_builder(name, config, cache_dir=cache_dir)
+    files = builder.config.data_files if Path(name).is_dir() else {}
+    splits = {str(split): [Path(file) for file in files[split]] for split in files}
+    suffixes = {formats.suffix_of(path) for paths in splits.values() for path in paths}
+    if splits and suffixes <= set(formats.SUFFIXES) - {".parquet"}:
+        return splits
+    # Left to itself, the library's CSV reader turns 007 into 7 and NA into None.
+    texts = ["instruction", *(name for names in SPELLINGS.values() for name in names)]
+    options = {"converters": dict.fromkeys(texts, str)} if builder.name == "csv" else {}
+    return datasets.load_dataset(name, config, cache_dir=cache_dir, **options)
+
+
+def from_dataset(
+    name: str,
+    config: str | None,
+    cache_dir: str | None,
+    is_known: IsKnown,
+    encoding: str | None = None,
+) -> tuple[Rows, Rows | None]:
+    """A data set's training split, and its own held-out split if it has one."""
+    require("datasets", f"the data set {name}, unlike plain files as --train_file,")
     try:
-        if is_saved_dataset(Path(name)):
-            splits = datasets.load_from_disk(name)
-        elif not (splits := local_text_files(name, config)):
-            splits = datasets.load_dataset(name, config, cache_dir=cache_dir)
+        splits = load_splits(name, config, cache_dir)
     except Exception as error:  # the library raises many kinds, which share no base
         raise UserError(
             f"cannot load the data set {name}: {first_line(error.__cause__ or error)}. "
@@ -106,12 +126,12 @@ def from_dataset(
 
     def rows(split: str) -> Rows:
         if isinstance(splits[split], list):
-            return from_paths(f"{name} ({split})", splits[split], is_known)
+            return from_paths(f"{name} ({split})", splits[split], is_known, encoding)
 
         def read() -> Iterator[tuple[str, Any]]:
             for number, row in enumerate(splits[split], 1):
-                formats.check_size(row, Path(name), f"row {number}")
-                yield f"{name}, {split} row {number}", row
+                formats.check_size(row, place := f"{name}, {split} row {number}")
+                yield place, formats.without_filler(row)
 
         def digest() -> str:
             files = [Path(entry["filename"]) for entry in splits[split].cache_files]

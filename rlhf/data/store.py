@@ -1,42 +1,34 @@
-"""Tokenize rows once into a memory-mapped Arrow file, which every rank and later run shares."""
+"""Tokenize rows once into a memory-mapped file, which every rank and later run shares."""
 
 import hashlib
 import itertools
 import json
 import os
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from filelock import FileLock
 from tqdm import tqdm
 
 from rlhf.batch import Example, Sequence
-from rlhf.data.layouts import Columns, Record, Skip, recognise
+from rlhf.data.cuts import Item
+from rlhf.data.layouts import LABELS, Columns, Record, recognise
 from rlhf.data.sources import Rows
-from rlhf.data.tokens import Item
+from rlhf.data.turns import Fields, Skip, is_filled
 from rlhf.messages import UserError
 
 CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
-MAX_REASONS = 20
-SEQUENCE = [
-    ("ids", pa.list_(pa.int32())),
-    ("is_answer", pa.list_(pa.bool_())),
-    ("continues", pa.bool_()),
-]
-SCHEMA = pa.schema(
-    [
-        ("row", pa.int64()),  # the examples of one row are held out together
-        ("sequences", pa.list_(pa.struct(SEQUENCE))),
-        ("rewards", pa.list_(pa.float64())),
-        ("record", pa.string()),
-    ]
-)
+MAX_REASONS = 50
+IGNORED = {"answers": ["rejected"], "prompts": ["completion", "chosen", "rejected"]}  # by kind
+
+Chunk = list[tuple[int, tuple[str, Any]]]  # (number, (place, row))
+Encoded = tuple[list[tuple[int, list[float], str]], "Report"]  # (number, rewards, a line of JSON)
 
 
 def digest(value: Any) -> str:
@@ -49,64 +41,88 @@ class Report:
     used: int = 0
     cut: int = 0
     chat: int = 0  # used rows that are conversations
-    glued: int = 0  # used strings with no space between prompt and answer
-    reasons: dict[str, list[Any]] = field(default_factory=dict)  # reason → [count, first place]
+    strings: int = 0  # used rows whose prompt is a string
+    glued: int = 0  # those with no space between prompt and answer
+    skipped: dict[str, list[Any]] = field(default_factory=dict)  # reason → [count, first place]
+    unused: dict[str, list[Any]] = field(default_factory=dict)  # the same, for parts of used rows
     # Checkpoints hold these two, so how they are made is part of the stored format.
     tokens_digest: str = ""
     columns_digest: str = ""
 
-    def skip(self, reason: str, count: int, place: str) -> None:
-        if reason not in self.reasons and len(self.reasons) >= MAX_REASONS:
-            reason = "other reasons"
-        self.reasons.setdefault(reason, [0, place])[0] += count
-
     def add(self, other: "Report") -> None:
-        for name in ("read", "used", "cut", "chat", "glued"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        for reason, (count, place) in other.reasons.items():
-            self.skip(reason, count, place)
-        self.tokens_digest = digest([self.tokens_digest, other.tokens_digest])
-        self.columns_digest = digest([self.columns_digest, other.columns_digest])
+        for name, new in vars(other).items():
+            if isinstance(old := getattr(self, name), dict):
+                for reason, (count, place) in new.items():
+                    tally(old, reason, place, count)
+            else:
+                setattr(self, name, digest([old, new]) if isinstance(old, str) else old + new)
 
     def __str__(self) -> str:
         skipped = self.read - self.used
-        lines = [f"rows: read {self.read}, used {self.used}, cut {self.cut}, skipped {skipped}"]
-        lines += [
-            f"  {n} skipped, first {place}: {why}" for why, (n, place) in self.reasons.items()
-        ]
-        return "\n".join(lines)
+        text = f"rows: read {self.read}, used {self.used}, cut {self.cut}, skipped {skipped}"
+        for verdict, reasons in (("skipped", self.skipped), ("with an unused part", self.unused)):
+            text += "".join(
+                f"\n  {n} {verdict}, first {at}: {why}" for why, (n, at) in reasons.items()
+            )
+        return text
+
+
+def tally(reasons: dict[str, list[Any]], reason: str, place: str, count: int = 1) -> None:
+    reason = reason if reason in reasons or len(reasons) < MAX_REASONS else "other reasons"
+    reasons.setdefault(reason, [0, place])[0] += count
 
 
 @dataclass
 class Job:
+    """Turns a chunk of rows into examples, and accounts for all that is not in them."""
+
     columns: Columns
     encode: Callable[[Record], list[Item]]
+    kind: str
+    has_reward_fn: bool
 
-    def __call__(self, chunk: list[tuple[int, tuple[str, Any]]]) -> tuple[pa.RecordBatch, Report]:
+    def items(self, row: Any) -> tuple[Record, list[Item], set[str]]:
+        """A row's record, its examples, and a line for each part of it that they leave unused."""
+        record = recognise(self.columns.rename(row))
+        reward = self.columns.reward if self.kind == "rewarded" and not record.pair else ""
+        if record.excluded_by not in ("", reward, *(LABELS if self.kind != "answers" else ())):
+            raise Skip(f"its {record.excluded_by} column marks it as not for training")
+        items, given = self.encode(record), Fields(record.columns)
+        ignored = {given.find(name) for name in IGNORED.get(self.kind, [])}
+        names = {*record.unused, *(name for name in ignored if is_filled(given.get(name)))}
+        names -= {reward, *(given if self.kind == "prompts" and self.has_reward_fn else ())}
+        flags = "--reward_fn, ILQL's --reward_column or --rename_columns"
+        notes = {f"the column {name}. {flags} {name}=NEW can use it" for name in names}
+        return record, items, notes.union(*(item.notes for item in items))
+
+    def __call__(self, chunk: Chunk) -> Encoded:
         stored, tokens, columns, report = [], [], [], Report(read=len(chunk))
         for number, (place, row) in chunk:
             try:
-                record = recognise(self.columns.rename(row))
-                items = self.encode(record)
+                record, items, notes = self.items(row)
             except Skip as reason:
-                report.skip(str(reason), 1, f"row {number} ({place})")
+                tally(report.skipped, str(reason), f"row {number} ({place})")
                 continue
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
+            for note in sorted(notes):
+                tally(report.unused, note, f"row {number} ({place})")
             report.used += 1
             report.cut += any(item.was_cut for item in items)
             report.chat += record.is_conversation
+            report.strings += record.form == "strings"
             report.glued += is_glued(record)
             for item in items:
-                sequences, rewards = [vars(s) for s in item.example.sequences], item.example.rewards
-                text = json.dumps(vars(item.record), default=str)
-                stored.append(
-                    {"row": number, "sequences": sequences, "rewards": rewards, "record": text}
+                sequences, rewards = item.example.sequences, item.example.rewards
+                brief = [[s.ids, list(map(int, s.is_answer)), s.continues] for s in sequences]
+                line = json.dumps(
+                    [brief, rewards, vars(item.record)], default=str, separators=(",", ":")
                 )
-                tokens.append([[[s["ids"], s["is_answer"]] for s in sequences], rewards])
+                stored.append((number, rewards, line + "\n"))
+                tokens.append([[[s.ids, s.is_answer] for s in sequences], rewards])
             columns.append(record.columns)
         report.tokens_digest, report.columns_digest = digest(tokens), digest(columns)
-        return pa.RecordBatch.from_pylist(stored, SCHEMA), report
+        return stored, report
 
 
 def is_glued(record: Record) -> bool:
@@ -123,11 +139,11 @@ def keep_job(job: Job) -> None:
     worker_job.append(job)
 
 
-def run_kept_job(chunk: Any) -> tuple[pa.RecordBatch, Report]:
+def run_kept_job(chunk: Chunk) -> Encoded:
     return worker_job[0](chunk)
 
 
-def encoded_chunks(rows: Rows, job: Job, workers: int) -> Iterator[tuple[pa.RecordBatch, Report]]:
+def encoded_chunks(rows: Rows, job: Job, workers: int) -> Iterator[Encoded]:
     numbered = enumerate(rows.read(), 1)
     chunks = iter(lambda: list(itertools.islice(numbered, CHUNK_ROWS)), [])
     if workers == 1:
@@ -143,52 +159,52 @@ def encoded_chunks(rows: Rows, job: Job, workers: int) -> Iterator[tuple[pa.Reco
 
 
 class Store:
+    """KEY.jsonl has a line for each example, KEY.npy indexes them, and KEY.json is the report."""
+
     def __init__(self, rows: Rows, job: Job, settings: str, folder: Path, workers: int = 1) -> None:
         """`settings` must change whenever `job` would give other tokens."""
         code = [p.read_text(encoding="utf-8") for p in sorted(Path(__file__).parent.glob("*.py"))]
         key = digest([rows.digest(), settings, code])[:32]
         folder.mkdir(parents=True, exist_ok=True)
-        tokens, summary = folder / f"{key}.arrow", folder / f"{key}.json"
+        paths = lines, index, summary = [
+            folder / (key + end) for end in (".jsonl", ".npy", ".json")
+        ]
         with FileLock(folder / f"{key}.lock"):  # one rank makes it while the others wait
-            if not (tokens.exists() and summary.exists()):
-                write(rows, job, workers, tokens, summary)
+            if not all(path.exists() for path in paths):
+                write(encoded_chunks(rows, job, workers), *paths)
         self.report = Report(**json.loads(summary.read_text(encoding="utf-8")))
         if not self.report.used:
-            remedy = (
-                f"\n{self.report}" if self.report.read else " It is empty: give a file with rows."
-            )
-            raise UserError(f"{rows.name} has no row that this script can use.{remedy}")
-        self.file = pa.ipc.open_file(pa.memory_map(str(tokens)))
-        self.table = self.file.read_all()
+            why = f"\n{self.report}" if self.report.read else " It is empty: give a file with rows."
+            raise UserError(f"{rows.name} has no row that this script can use.{why}")
+        self.lines, table = np.memmap(lines, mode="r"), np.load(index)
+        self.row_numbers = table[:, 0].astype(int)  # the examples of one row are held out together
+        self.offsets = np.append(0, table[:, 1].cumsum()).astype(int)
+        self.rewards = table[:, 2:]  # [examples, 2], filled up with NaN
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.row_numbers)
 
-    def __getitem__(self, index: int) -> Item:
-        [stored] = self.table.slice(index, 1).to_pylist()
-        example = Example([Sequence(**s) for s in stored["sequences"]], stored["rewards"])
-        return Item(example, Record(**json.loads(stored["record"])), was_cut=False)
-
-    def row_numbers(self) -> np.ndarray:
-        return self.table["row"].to_numpy()
+    def __getitem__(self, i: int) -> Item:
+        brief, rewards, record = json.loads(self.lines[slice(*self.offsets[i : i + 2])].tobytes())
+        sequences = [Sequence(ids, list(map(bool, mask)), more) for ids, mask, more in brief]
+        return Item(Example(sequences, rewards), Record(**record))
 
 
-def write(rows: Rows, job: Job, workers: int, tokens: Path, summary: Path) -> None:
-    partial, report = tokens.with_suffix(".partial"), Report()
+def write(chunks: Iterator[Encoded], lines: Path, index: Path, summary: Path) -> None:
+    partial, report, table = lines.with_suffix(".partial"), Report(), array("d")
+    bar = tqdm(desc="tokenizing", unit=" rows", leave=False, delay=1)
     try:
-        with (
-            partial.open("wb") as file,
-            tqdm(desc="tokenizing", unit=" rows", leave=False, delay=1) as bar,
-        ):
-            with pa.ipc.new_file(file, SCHEMA) as writer:
-                for batch, counts in encoded_chunks(rows, job, workers):
-                    writer.write_batch(batch)
-                    report.add(counts)
-                    bar.update(counts.read)
+        with bar, partial.open("wb") as file:
+            for stored, counts in chunks:
+                for number, rewards, line in stored:
+                    table.extend([number, file.write(line.encode()), *rewards, np.nan, np.nan][:4])
+                report.add(counts)
+                bar.update(counts.read)
             file.flush()
             os.fsync(file.fileno())
-        tokens.unlink(missing_ok=True)
-        summary.write_text(json.dumps(asdict(report)), encoding="utf-8")
-        partial.replace(tokens)
+        lines.unlink(missing_ok=True)
+        np.save(index, np.reshape(table, (-1, 4)))
+        summary.write_text(json.dumps(vars(report)), encoding="utf-8")
+        partial.replace(lines)  # last, so that a store is whole or missing
     finally:
         partial.unlink(missing_ok=True)

@@ -1,187 +1,215 @@
-"""Chat templates: the named ones, and what must be learnt about any template by trying it.
+"""Any chat template: what it can hold is learnt by trying it, and the rest is kept another way.
 
 A user's text only ever enters a template as data, so nothing in it is evaluated.
 """
 
-import json
-from pathlib import Path
+import copy
+import re
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from rlhf.data.decoding import open_text
-from rlhf.data.layouts import Skip, Turn
+from rlhf.batch import common_prefix
+from rlhf.data import rewrites
+from rlhf.data.layouts import Record
+from rlhf.data.turns import Skip, Turn, tool_call
 from rlhf.messages import UserError, first_line
 
-NAMED = {
-    "none": r"""
-        {%- for m in messages %}{{ m.content }}
-            {%- if m.role == 'assistant' %}{{ eos_token }}{% endif %}
-        {%- endfor %}""",
-    "alpaca": r"""
-        {%- if messages[0].role == 'system' %}{{ messages[0].content }}
-        {%- else %}{{ 'Below is an instruction that describes a task' }}
-            {%- if messages[0].input %}{{ ', paired with an input that provides further context' }}
-            {%- endif %}{{ '. Write a response that appropriately completes the request.' }}
-        {%- endif %}
-        {%- for m in messages if m.role != 'system' or m is not sameas messages[0] %}
-            {%- if m.role == 'assistant' %}{{ '\n\n### Response:\n' }}{{ m.content }}{{ eos_token }}
-            {%- elif m.input %}
-                {{- '\n\n### Instruction:\n' }}{{ m.instruction }}
-                {{- '\n\n### Input:\n' }}{{ m.input }}
-            {%- else %}{{ '\n\n### Instruction:\n' }}{{ m.content }}
-            {%- endif %}
-        {%- endfor %}
-        {%- if add_generation_prompt %}{{ '\n\n### Response:\n' }}{% endif %}""",
-    "vicuna": r"""
-        {%- if messages[0].role != 'system' %}
-            {{- 'A chat between a curious user and an artificial intelligence assistant. ' }}
-            {{- 'The assistant gives helpful, detailed, and polite answers to the ' }}
-            {{- "user's questions." }}{{ eos_token }}
-        {%- endif %}
-        {%- for m in messages %}
-            {%- if m.role == 'system' %}{{ m.content }}{{ eos_token }}
-            {%- elif m.role == 'assistant' %}{{ 'ASSISTANT: ' }}{{ m.content }}{{ eos_token }}
-            {%- else %}{{ 'USER: ' }}{{ m.content }}{{ ' ' }}
-            {%- endif %}
-        {%- endfor %}
-        {%- if add_generation_prompt %}{{ 'ASSISTANT:' }}{% endif %}""",
-    "hh": r"""
-        {%- for m in messages %}
-            {%- if m.role == 'assistant' %}{{ '\n\nAssistant: ' }}
-            {%- elif m.role != 'system' %}{{ '\n\nHuman: ' }}
-            {%- endif %}{{ m.content }}
-        {%- endfor %}
-        {%- if add_generation_prompt %}{{ '\n\nAssistant:' }}
-        {%- elif messages[-1].role == 'assistant' %}{{ eos_token }}
-        {%- endif %}""",
-    "zephyr": r"""
-        {%- for m in messages %}{{ '<|' + m.role + '|>\n' }}{{ m.content }}{{ eos_token }}{{ '\n' }}
-        {%- endfor %}
-        {%- if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}""",
-    "chatml": r"""
-        {%- for m in messages %}
-            {{- '<|im_start|>' + m.role + '\n' }}{{ m.content }}{{ '<|im_end|>\n' }}
-        {%- endfor %}
-        {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}""",
-}
+# A made-up conversation, whose texts are easy to find in what a template makes of it.
 USER, ANSWER = {"role": "user", "content": "Q7?"}, {"role": "assistant", "content": "A7."}
+TOOL = {"name": "T7", "description": "", "parameters": {"type": "object", "properties": {}}}
+NO_REASONING, SEAM = "\ue000H7", "\ue000P7"  # placeholders, which are taken out again
+OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought)\w*)>(\s*)\Z")
+OWN_KEYS = ("role", "tool_calls", "tool_call_id", "instruction", "input", "train")
+MAX_CHARACTERS = 2**22  # tokenized at once, as the tokenizer needs 200 bytes for each
 
 
-def template_source(tokenizer: Any, name: str) -> str:
-    """The Jinja text of a named template or a file. ChatML's markers become tokens."""
-    if name not in NAMED:
-        if not Path(name).is_file():
-            raise UserError(
-                f"unknown template {name}. Use auto, {', '.join(NAMED)} or a Jinja file."
-            )
-        with open_text(Path(name)) as file:
-            return file.read()
-    if name == "chatml":
-        tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-    # apply_chat_template adds no special tokens, so the template brings the tokenizer's own BOS.
-    bare = tokenizer.encode("a", add_special_tokens=False)
-    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id != bare[0]
-    lines = (line.removeprefix(" " * 8) for line in NAMED[name].splitlines())
-    return ("{{ bos_token }}" if adds_bos and not tokenizer.cls_token else "") + "\n".join(lines)
+def holds(text: str, part: str) -> bool:
+    """Whether `part` came out in `text`, though perhaps trimmed, escaped or parted at a thought."""
+    at = 0
+    for piece in [] if part in text else re.split(r'</?think>|[\n\r\t"\\]', part):
+        if (at := text.find(piece.strip(), at)) < 0:
+            return False
+    return True
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str) -> None:
-        self.tokenizer, self.source = tokenizer, source
-        try:
-            before, whole = self.apply([USER]), self.apply([USER, ANSWER])
-            prompt = self.apply([USER], cue=True)
-            longer = self.apply([USER, ANSWER, USER], cue=True)
-        except Skip as error:
-            raise UserError(
-                f"{error}, even of one question. Choose another --template_name."
-            ) from None
-        self.cue_length = len(self.encode(prompt[len(before) :]))
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str,
+        tool_source: str = "",
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """`tool_source` serves rows that define tools; `kwargs` are the template's variables."""
+        self.tokenizer, self.kwargs = tokenizer, kwargs or {}
+        self.source, self.tool_source = source, tool_source or source
+        self.tools: list[Any] = []  # of the current row
+        self.written: list[str] = []  # every text made of that row
 
-        # A turn ends with the first special token after an answer, or else with EOS.
+        def probe(*turns: Turn, tools: list[Any] | None = None) -> str:
+            with suppress(Skip):
+                return self.apply(list(turns), tools or [], turns[-1] is USER)
+            return ""
+
+        def probe_calls(*ids: str) -> str:
+            calls = [tool_call({"id": i, "name": "C7", "arguments": {"a": "C7"}}) for i in ids]
+            return probe(USER, ANSWER | {"content": "", "tool_calls": calls}, tools=[TOOL])
+
+        self.takes_parts = False  # those of vision models want content as a list
+        self.takes_parts = "Q7?" not in probe(USER)
+        self.has_system = "S7" in probe({"role": "system", "content": "S7"}, USER)
+        self.has_tools, call = "T7" in probe(USER, tools=[TOOL]), probe_calls("call00001")
+        self.has_calls, self.takes_any_id = "C7" in call, "C7" in probe_calls("1")
+        self.has_parallel_calls = probe_calls("call00001", "call00002").count("C7") > call.count(
+            "C7"
+        )
+        try:
+            whole = self.apply([USER, ANSWER], [], False)
+            longer = self.apply([USER, ANSWER, USER], [], True)
+        except Skip as error:
+            remedy = "Choose another --template_name."
+            raise UserError(f"{error}, even of one question. {remedy}") from None
+
         special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         special = (special | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
         special.add(tokenizer.eos_token_id)
-        after = self.encode(whole.rpartition(ANSWER["content"])[2])
-        self.end_id = next((i for i in after if i in special), tokenizer.eos_token_id)
-        self.end = "" if self.end_id is None else tokenizer.convert_ids_to_tokens(self.end_id)
-        between = longer.partition(ANSWER["content"])[2].partition(USER["content"])[0]
-        self.ends_every_turn = self.end in between
 
-        tool = {"type": "function", "function": {"name": "T7", "description": "", "parameters": {}}}
-        self.has_system = self.shows("S7", [{"role": "system", "content": "S7"}, USER], None)
-        self.has_tools = self.shows("T7", [USER], [tool])
+        def special_between(text: str, start: str, end: str = "\0") -> list[str]:
+            ids = self.encode(text.partition(start)[2].partition(end)[0])
+            return tokenizer.convert_ids_to_tokens([i for i in ids if i in special])
+
+        # An answer ends with the first special token after it that never stands inside one, or EOS.
+        inside = special_between(probe(USER, ANSWER | {"reasoning_content": "H7"}), "H7", "A7.")
+        after = [token for token in special_between(whole, "A7.") if token not in inside]
+        self.end: str = after[0] if after else tokenizer.eos_token or ""
+        closing = special_between(call, "C7") if after and self.has_tools else []
+        self.call_end = closing[-1] if closing and self.end not in closing else self.end
+        # In a transcript, such as hh, only the last answer has an end token.
+        self.is_transcript = bool(after) and not special_between(longer, "A7.", "Q7?")
+
+    def for_row(self, record: Record) -> "Template":
+        template = copy.copy(self)
+        template.tools, template.written = record.tools, []
+        template.kwargs = self.kwargs | record.template_kwargs
+        return template
 
     def encode(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids: list[int] = []
+        for piece in (text[at : at + MAX_CHARACTERS] for at in range(0, len(text), MAX_CHARACTERS)):
+            ids += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)
         twice = len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id
         return ids[1:] if twice else ids
 
-    def apply(self, turns: list[Turn], tools: list[Any] | None = None, cue: bool = False) -> str:
+    def apply(self, turns: list[Turn], tools: list[Any], generation_prompt: bool) -> str:
+        messages = [dict(turn) for turn in turns]
+        for message in messages:
+            if reasoning := message.get("reasoning_content"):  # templates differ in its name
+                message |= {"thinking": reasoning, "reasoning": reasoning}
+            if self.takes_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
         try:
             return self.tokenizer.apply_chat_template(
-                turns, tools, chat_template=self.source, add_generation_prompt=cue, tokenize=False
+                messages,
+                tools or None,
+                chat_template=self.tool_source if tools else self.source,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+                **self.kwargs,
             )
         except TemplateSyntaxError as error:
             fault = f"line {error.lineno} of the template is not valid Jinja ({error.message})"
             raise UserError(f"{fault}. Mend it, or choose another --template_name.") from None
         except (TemplateError, TypeError, ValueError) as error:
-            raise Skip(
-                f"the template refuses the conversation ({first_line(error)[:100]})"
-            ) from None
+            raise Skip(f"the template refuses the row ({first_line(error)[:100]})") from None
 
-    def shows(self, text: str, turns: list[Turn], tools: list[Any] | None) -> bool:
-        try:
-            return text in self.apply(turns, tools, cue=True)
-        except Skip:
-            return False
+    def render(self, turns: list[Turn], generation_prompt: bool) -> str:
+        """`apply`, after rewriting whatever this template would refuse or leave out."""
+        turns, tools = [rewrites.prefilled(turn) for turn in turns], self.tools
+        has_tools = self.has_tools and (tools or self.tool_source == self.source)
+        if not (has_tools and all(isinstance(tool, dict) for tool in tools)):
+            turns, tools = rewrites.tools_as_text(turns, tools), []
+        elif not self.has_calls:
+            turns = rewrites.calls_as_text(turns)
+        elif not self.has_parallel_calls and any(len(t.get("tool_calls", [])) > 1 for t in turns):
+            raise Skip("the template takes only one tool call in a turn")
+        elif "tool_call_id" in self.tool_source:
+            turns = rewrites.with_call_ids(turns, renumber=not self.takes_any_id)
+        system = [turn for turn in turns if turn["role"] == "system"]
+        if self.has_system or not system:
+            with suppress(Skip):  # if the plainer shape below is refused too, that is reported
+                text = self.apply(turns, tools, generation_prompt)
+                if system in ([], turns[:1]) or all(holds(text, t["content"]) for t in system):
+                    return text
+        return self.apply(rewrites.alternating(turns, self.has_system), tools, generation_prompt)
 
-    def render(self, turns: list[Turn], tools: list[Any], cue: bool) -> str:
-        """`cue` adds the opening of an answer. What the template has no form for becomes text."""
-        if not self.has_tools:
-            turns, tools = tools_as_text(turns, tools), []
-        if not self.has_system and len(turns) > 1 and turns[0]["role"] == "system":
-            merged = f"{turns[0]['content']}\n\n{turns[1]['content']}"
-            turns = [{"role": turns[1]["role"], "content": merged}, *turns[2:]]
-        wrapped = [
-            {"type": "function", "function": tool} if "function" not in tool else tool
-            for tool in tools
-            if isinstance(tool, dict)
-        ]
-        return self.apply(turns, wrapped or None, cue)
+    def prompt(self, history: list[Turn], answer: Turn) -> str:
+        """What the model reads before `answer`: the generation prompt, and any prefill."""
+        if not answer.get("prefill"):
+            self.written.append(self.render(history, True))
+            return self.written[-1]
+        is_thinking = answer["prefill"].count("<think>") > answer["prefill"].count("</think>")
+        return self.split(history, answer | {"content": "</think>" * is_thinking})[0]
 
-    def split(self, history: list[Turn], answer: Turn, tools: list[Any]) -> tuple[str, str]:
-        """The prompt exactly as at inference, and the answer up to the token that ends it."""
-        answer = answer | {"content": answer["content"].removesuffix(self.end)}
-        prompt = self.render(history, tools, cue=True)
-        whole = self.render([*history, answer], tools, cue=False)
-        if not whole.startswith(prompt):
-            raise Skip(
-                "the template writes an answer after other text than it prompts with. "
-                "Choose another --template_name"
-            )
-        text = whole[len(prompt) :]
-        if self.end and self.end in text:
-            text = text.rpartition(self.end)[0]
-        return prompt, text + self.end
+    def split(self, history: list[Turn], answer: Turn) -> tuple[str, str]:
+        """The prompt exactly as at inference, and the answer up to a token that stops sampling."""
+        prompt, prefill = self.render(history, True), answer.get("prefill")
+        content = (prefill + SEAM if prefill else "") + answer["content"].removesuffix(self.end)
+        text = self.continuation(prompt, history, answer | {"content": content, "prefill": ""})
+        end = self.call_end if "tool_calls" in answer and self.end not in text else self.end
+        text = (text.rpartition(end)[0] if end and end in text else text) + end
+        if prefill:
+            start, seam, text = text.partition(SEAM)
+            if not seam:
+                raise Skip("the template leaves out the start of the answer that the prompt gives")
+            prompt += start
+        self.written.append(prompt + text)
+        return prompt, text
 
+    def continuation(self, prompt: str, history: list[Turn], answer: Turn) -> str:
+        """What the model would write after `prompt` to give `answer`."""
+        opened, content = OPEN_THOUGHT.search(prompt[-40:]), answer["content"]
+        reasoning, thought = answer.get("reasoning_content", ""), ""
+        if not reasoning and (opened or content.lstrip().startswith("<think>")):
+            thought = "".join(re.findall(r"(?s)\A.*?</think>\s*", content))  # as it was typed
+            reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>").strip()
+        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        plain["content"] = content[len(thought) :]
 
-def tools_as_text(turns: list[Turn], tools: list[Any]) -> list[Turn]:
-    """Definitions go in the system turn, a call is an answer, and its result is a user turn."""
-    plain = []
-    for turn in turns:
-        if turn["role"] == "tool":
-            turn = {"role": "user", "content": turn["content"]}
-        elif turn.get("tool_calls"):
-            calls = [
-                json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]
-            ]
-            content = "\n".join(filter(None, [turn["content"], *calls]))
-            turn = {"role": "assistant", "content": content}
-        plain.append(turn)
-    if tools:
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        offer = "You can call these tools:\n" + json.dumps(tools, ensure_ascii=False)
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, offer])})
-    return plain
+        # Ask the template: with the answer as it is, then with its reasoning set apart. If it
+        # writes the history otherwise once an answer follows, ask after a stand-in question.
+        for turns in (history, [USER]):
+            before = prompt if turns is history else self.render(turns, True)
+            for form in (answer, plain | {"reasoning_content": reasoning or NO_REASONING}):
+                whole = self.render([*turns, form], False)
+                text = whole[len(before) :]
+                thinks_twice = thought and text.count("</think>") > content.count("</think>")
+                if whole.startswith(before) and holds(text, reasoning) and not thinks_twice:
+                    return text.replace(NO_REASONING, "")
+
+        # It has no place for the reasoning, or its finished answers lack the generation prompt.
+        whole = self.render([USER, plain], False)
+        if not whole.startswith(before):
+            before = self.render([USER, ANSWER], False).partition("A7.")[0]
+        text = whole[common_prefix(whole, before) :]
+        if opened:
+            tag, space = opened.groups()
+            typed = thought.lstrip().removeprefix("<think>").removeprefix(space)
+            return (typed or f"{reasoning}{space}</{tag}>{space}{space}") + text
+        return text if prompt.rstrip().endswith("</think>") else thought + text
+
+    def left_out(self, turns: list[Turn], text: str = "") -> set[str]:
+        """Lines for the report, on whatever these turns hold that did not come out."""
+        text, source = text or "\n".join(self.written), self.source + self.tool_source
+        notes = {f"the template does not read {name}" for name in self.kwargs if name not in source}
+        for role, key, value in ((t["role"], *item) for t in turns for item in t.items()):
+            if key in ("content", "prefill", "reasoning_content"):
+                if not holds(text, value):
+                    what = "reasoning" if "reason" in key or "</think>" in value else "text"
+                    notes.add(f"the template has no place for some {role} {what}")
+            elif key not in OWN_KEYS and (role, key) != ("tool", "name"):
+                is_read = key in source and (not isinstance(value, str) or holds(text, value))
+                notes |= set() if is_read else {f"the template does not read the message key {key}"}
+        return {f"{note}. See --template_name and --chat_template_kwargs" for note in notes}

@@ -109,7 +109,6 @@ def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
         ("a.csv", b"prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("a.csv", b'prompt,answer\na,"b\nc,d\n', "line 2: a quoted cell"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
-        ("a.txt", "привет, мир".encode("cp1251"), "line 1: .*Save it as UTF-8"),
         ("a.txt", "é ü\n".encode() + b"\xe9", "line 2: .*Save it as UTF-8"),
         ("a.json.gz", gzip.compress(LINES.encode())[:-9], "whole"),
         ("a.parquet", b"not parquet", "cannot read"),

@@ -1,6 +1,5 @@
 import pytest
 
-from rlhf.data.layouts import Skip
 from rlhf.messages import UserError
 from tests import tiny
 from tests.data.helpers import chat, encoder, shown, with_template
@@ -96,13 +95,14 @@ def test_each_answer_follows_what_it_would_at_inference_when_reasoning_is_droppe
     ]
 
 
-def test_a_cue_that_the_answer_does_not_follow_is_never_shifted():
+def test_an_answer_without_reasoning_closes_the_thought_that_the_prompt_opens():
     enc = with_template(TURNS % ("", "{{ m.content }}", "<think>"))
     assert shown(enc, {"messages": chat("a", "<think>x")}) == [
         "[user]a</s>[assistant]<think>⟦x</s>⟧"
     ]
-    with pytest.raises(Skip, match="--template_name"):
-        shown(enc, {"messages": chat("a", "no thought")})
+    assert shown(enc, {"messages": chat("a", "no thought")}) == [
+        "[user]a</s>[assistant]<think>⟦</think>no thought</s>⟧"
+    ]
 
 
 def test_tools_as_text():

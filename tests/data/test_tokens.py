@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from rlhf.data import Prompt
 from rlhf.data.layouts import Skip
 from rlhf.data.scoring import RewardEncoder
 from tests import tiny
@@ -44,7 +45,8 @@ def test_prefix_is_the_inference_prompt_and_trained_ids_are_the_answer(template,
     for _ in range(40):
         system = chat(system=rng.choice([None, text()]))
         turns = chat(*(text() for _ in range(2 * rng.randint(1, 5))))
-        enc.max_length = rng.choice([40, 60, 150, 300, 2000])
+        headers = len(at_inference(system + chat("")))
+        enc.max_length = headers + rng.choice([8, 16, 40, 150, 2000])
         enc.max_prompt_length = enc.max_length // 2
         got = sequences(enc, {"messages": system + turns})
         trained = [(s, start, end) for s in got for start, end in spans(s)]
@@ -53,12 +55,11 @@ def test_prefix_is_the_inference_prompt_and_trained_ids_are_the_answer(template,
         for n, (s, start, end) in enumerate(trained):
             prompt, prefix = at_inference(system + kept[: 2 * n + 1]), s.ids[:start]
             if prefix != prompt:  # cut on the left, which only a last exchange can be
-                assert (
-                    len(trained) == 1
-                    and len(s.ids) == enc.max_length
-                    and start >= enc.max_prompt_length
-                )
-                assert prefix == prompt[:bos] + prompt[len(prompt) - start + bos :]
+                question = kept[0]["content"]
+                ends = [question[i:] for i in range(1, len(question))]
+                assert any(prefix == at_inference(system + chat(end)) for end in ends)
+                assert len(trained) == 1 and len(s.ids) >= enc.max_length - 2
+                assert start >= enc.max_prompt_length - 2  # tokens can merge at either end
             want = " " * (template in ("vicuna", "hh")) + kept[2 * n + 1]["content"]
             want += enc.chat.end * (template != "hh" or n == len(trained) - 1)
             said = tok.decode(s.ids[:end])[len(tok.decode(prefix)) :]
@@ -99,18 +100,18 @@ def test_a_long_prompt_loses_its_start_and_the_answer_survives():
     assert shown(encoder(max_length=16), row) == [" dog" * 12 + " sat⟦ yes no</s>⟧"]
 
 
-def test_both_answers_get_the_same_cut_prompt_with_bos_and_cue():
-    enc = encoder("zephyr", tiny.tokenizer(bos=True), max_length=32, max_prompt_length=20)
+def test_both_answers_get_the_same_cut_prompt_with_bos_and_headers():
+    enc = encoder("zephyr", tiny.tokenizer(bos=True), max_length=52, max_prompt_length=40)
     row = {"prompt": " dog" * 100, "chosen": " yes", "rejected": " no" * 60}
     chosen, rejected = (text.split("⟦") for text in shown(enc, row, "pairs"))
     assert (
         chosen[0] == rejected[0]
-        and chosen[0].startswith("<s> dog")
+        and chosen[0].startswith("<s><|user|>\n dog")
         and chosen[0].endswith("<|assistant|>\n")
     )
     assert (chosen[1], rejected[1]) == (" yes</s>⟧", " no" * 12 + "⟧")
     [prompt] = sequences(enc, row, "prompts")
-    assert prompt.ids == sequences(enc, row, "pairs")[0].ids[:20]
+    assert prompt.ids == sequences(enc, row, "pairs")[0].ids[:40]
 
 
 def test_a_short_answer_loses_nothing_to_a_long_one():
@@ -144,5 +145,5 @@ def test_a_reward_model_gets_one_bos(form):
 
 def test_a_chat_reward_model_reads_a_transcript_as_turns():
     reader, text = RewardEncoder(encoder("hh"), "chat"), "\n\nHuman: a\n\nAssistant:"
-    example, _ = reader.encode(chat(text), text, chat("", " b")[1:])
+    example = reader.completion(Prompt([], text, chat(text)), " b")
     assert tiny.tokenizer().decode(example.sequences[0].ids) == text + " b</s>"

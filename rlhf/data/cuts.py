@@ -1,0 +1,126 @@
+"""Fit a row to a length, taking the least that will do and never a template's own text."""
+
+import bisect
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.batch import Example, Sequence
+from rlhf.data.layouts import Record
+from rlhf.data.templates import Template
+from rlhf.data.turns import Skip, Turn, is_trained
+
+Build = Callable[[list[Turn]], list[Sequence]]
+Encode = Callable[[Template, list[Turn], Turn], Sequence]  # of a history and its answer
+ALPACA = ["instruction", "input"]  # cut apart, so that a long input does not cost the task
+
+
+@dataclass
+class Item:
+    """One example, and the record from which a prompt for it can be made."""
+
+    example: Example
+    record: Record
+    was_cut: bool = False
+    notes: set[str] = field(default_factory=set)  # on what the template left out
+    kept: list[Turn] = field(default_factory=list)  # the turns that were not dropped, uncut
+
+
+def prompt_length(sequences: list[Sequence]) -> int:
+    return min([*sequence.is_answer, True].index(True) for sequence in sequences)
+
+
+@dataclass
+class Cutter:
+    record: Record
+    template: Template
+    max_length: int
+    max_prompt_length: int  # what a prompt keeps, however long its answer is
+    is_chat: bool  # false for strings used as typed, which have no headers to spare
+
+    def clip(self, value: Any) -> Any:
+        """Drop the middle of any text so long that no cut can keep it, before it is tokenized."""
+        if isinstance(value, dict):
+            return {key: self.clip(x) for key, x in value.items()}
+        if isinstance(value, list):
+            return [self.clip(x) for x in value]
+        size = 8 * self.max_length + 1024  # characters to keep at each end; it doubles if too few
+        while isinstance(value, str) and len(value) > 2 * size:
+            ends = value[:size], value[-size:]
+            if all(len(self.template.encode(end)) > self.max_length + 64 for end in ends):
+                return ("</think>" if "</think>" in value[size:-size] else "").join(ends)
+            size *= 2
+        return value
+
+    def fit(self, turns: list[Turn], build: Build, trains_turns: bool = True) -> Item:
+        """Drop the oldest exchanges, then cut the prompt, then the answers, until the row fits."""
+        self.template.written.clear()
+        kept, sequences = self.drop_oldest(turns, lambda kept: build(self.clip(kept)))
+        notes = self.template.left_out(clipped := self.clip(kept))
+        excess = max(len(sequence.ids) for sequence in sequences) - self.max_length
+        if excess <= 0:
+            return Item(Example(sequences), self.record, len(kept) < len(turns), notes, kept)
+        length = prompt_length(sequences)
+        target = max(length - excess, self.max_prompt_length)
+        if self.is_chat and length > target:
+            n = [*map(is_trained, clipped)].index(True) if trains_turns else len(clipped)
+            sequences = self.shorten(clipped[:n], lambda: build(clipped), length, target)
+        drop, tokenizer = 0 if self.is_chat else max(length - target, 0), self.template.tokenizer
+        head = int(sequences[0].ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
+        for items in (items for s in sequences for items in (s.ids, s.is_answer)):
+            del items[head : head + drop], items[self.max_length :]
+        return Item(Example(sequences), self.record, True, notes, kept)
+
+    def fit_answers(self, prompt: list[Turn], answers: list[Turn], encode: Encode) -> Item:
+        """Answers that share a prompt, and so its cut."""
+        answers, template = self.clip(answers), self.template
+        item = self.fit(prompt, lambda turns: [encode(template, turns, a) for a in answers], False)
+        item.notes |= template.left_out(answers)
+        return item
+
+    def drop_oldest(self, turns: list[Turn], build: Build) -> tuple[list[Turn], list[Sequence]]:
+        """Drop the oldest exchanges until the rest fit. System turns and the last exchange stay."""
+        roles = [None, *(turn["role"] for turn in turns)]
+        starts = [i for i in range(len(turns)) if roles[i + 1] == "user" != roles[i]]
+
+        @functools.cache
+        def last(count: int) -> tuple[list[Turn], list[Sequence]]:
+            start = starts[-count] if count < len(starts) else 0
+            kept = [turn for turn in turns[:start] if turn["role"] == "system"] + turns[start:]
+            return kept, build(kept)
+
+        def too_long(count: int) -> bool:
+            return any(len(sequence.ids) > self.max_length for sequence in last(count)[1])
+
+        high = min(4, len(starts))  # doubling, so that the cost follows the limit, not the length
+        while not too_long(high):
+            if high == len(starts):
+                return last(high)
+            high = min(2 * high, len(starts))
+        return last(max(1, bisect.bisect_left(range(1, high), True, key=too_long)))
+
+    def shorten(self, turns: list[Turn], build: Callable, length: int, target: int) -> Any:
+        """Cut the longest turns on the left, in place, until their prompt has `target` tokens."""
+        texts = [
+            (turn, key, turn[key], self.template.encode(turn[key]))
+            for turn in turns
+            for key in (ALPACA if all(map(turn.get, ALPACA)) else ["content"])
+            if turn["role"] != "system"
+        ]
+        sizes = [len(ids) for *_, ids in texts]
+        fixed = length - sum(sizes)  # system text, tools and role headers
+        # However much those take, the question gets a share of what is left.
+        target = max(target, fixed + min(self.max_prompt_length, self.max_length - fixed) // 2)
+        room, caps = target - fixed, range(1, max(sizes) + 2)
+        while cap := bisect.bisect(caps, room, key=lambda cap: sum(min(n, cap) for n in sizes)):
+            for turn, key, text, ids in texts:
+                size = len(self.template.tokenizer.decode(ids[-cap:]).lstrip("\ufffd"))
+                turn[key] = text[max(len(text) - size, 0) :] if len(ids) > cap else text
+                if key == "input":
+                    turn["content"] = f"{turn['instruction']}\n\n{turn['input']}"
+            if (excess := prompt_length(sequences := build()) - target) <= 0:
+                return sequences
+            room -= excess  # tokens merged differently at the cut
+        flag = "max_length" if self.max_prompt_length < self.max_length else "max_prompt_length"
+        raise Skip(f"the system text, tools and role headers leave no room. Raise --{flag}")
