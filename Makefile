@@ -1,16 +1,25 @@
 # Everything installs into .venv. TORCH names the build of torch to install.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TRANSFORMERS ?= transformers
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint wheel-check stress gpu-check bench evidence
+.PHONY: demo test test-oldest test-newest lint wheel-check stress gpu-check bench evidence
 
 demo: $(VENV)/base
 	$(BIN)/python train_ppo.py
 
 test: $(VENV)/dev
 	$(BIN)/python -m pytest -n 2
+
+# The two ends of the supported range, each in an environment of its own.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 TRANSFORMERS=transformers==5.17.0
+
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test VENV=.venv-newest TORCH=torch
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -23,8 +32,9 @@ wheel-check: $(VENV)/dev
 stress: $(VENV)/dev
 	$(BIN)/python -m tests.stress
 
-gpu-check: $(VENV)/dev
-	$(BIN)/python -m benchmarks.gpu_check
+# In your own environment, with the torch that came with your GPU. It installs nothing.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 # Each is a file of rows, or a hub data set.
 ALPACA ?= tatsu-lab/alpaca
@@ -36,6 +46,7 @@ bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.fused
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.precision --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.data_scale --alpaca $(ALPACA)
@@ -48,7 +59,7 @@ evidence: $(VENV)/dev
 
 $(VENV)/base: requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements.txt
+	$(BIN)/pip install --quiet '$(TORCH)' '$(TRANSFORMERS)' -r requirements.txt
 	touch $@
 
 $(VENV)/dev: $(VENV)/base pyproject.toml

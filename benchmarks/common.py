@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import json
 import os
 import statistics
@@ -9,6 +10,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ import torch
 
 from rlhf.data import sources
 from rlhf.data.layouts import Columns
+from rlhf.flags import parse
 from rlhf.flags.groups import ModelFlags
 from rlhf.pretrained.load import choose_dtype
 
@@ -131,6 +135,14 @@ def train(
     """Run one of our scripts, such as train_sft. Returns its peak memory in GB."""
     flags |= {"output_dir": output, "overwrite_output_dir": True, "save_steps": 0}
     return execute([sys.executable, "-m", script, *words(**flags)], environment)[1]
+
+
+def train_here(name: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
+    """Run a script, such as sft, quietly and in this process. Returns the log of its steps."""
+    module = import_module(f"train_{name}")
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        module.main(parse(module.Args, words(output_dir=output, **flags)))
+    return read_steps(output)
 
 
 def peer_python(name: str, work: Path) -> Path:

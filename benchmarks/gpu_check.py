@@ -4,9 +4,7 @@ Each result is printed as it comes. A short cut that has turned itself off is a 
 """
 
 import argparse
-import contextlib
 import importlib.util
-import io
 import random
 import shutil
 import sys
@@ -16,7 +14,6 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +23,10 @@ import transformers as hf
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import common, decoding, fused, random_models
+from benchmarks.common import train_here
 from rlhf import attention, probe, versions
 from rlhf.batch import Example, Sequence
 from rlhf.decoding import GraphedDecoder, PackedDecoder
-from rlhf.flags import parse
 from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
 from rlhf.logprobs import uses_triton
@@ -147,13 +144,6 @@ def memory(flags: dict[str, Any], setup: Setup) -> Result:
     return 0.75 < peak.bytes() / want < 1.1, seen
 
 
-def train(script: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
-    module = import_module(f"train_{script}")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        module.main(parse(module.Args, common.words(output_dir=output, **flags)))
-    return common.read_steps(output)
-
-
 def gap(got: dict[str, float], want: dict[str, float]) -> float:
     """The larger of the loss's and the gradient norm's, which a wrong backward would move."""
     floors = {"loss": 1, "grad_norm": 1e-6}  # a loss may lie near 0
@@ -164,15 +154,15 @@ def script_steps(script: str, setup: Setup) -> Result:
     """Six steps, then the last two again from a checkpoint, then with plain logits."""
     flags, run, runs = setup.flags(script), setup.work / script / "run", {}
     peak = common.PeakMemory()
-    runs["fused"] = rows = train(script, run, save_steps=4, **flags), peak.bytes()
+    runs["fused"] = rows = train_here(script, run, save_steps=4, **flags), peak.bytes()
     shutil.rmtree(run / "checkpoint-6")
-    resumed = train(script, run, resume=True, save_steps=0, **flags)
+    resumed = train_here(script, run, resume=True, save_steps=0, **flags)
     if resumed[:4] != rows[0][:4]:
         return False, "the resumed run started afresh"
     gaps = {"resumed": gap(resumed[5], rows[0][5])}  # after an update by the restored optimizer
     if script != "reward":  # which has no vocabulary head
         peak, flags = common.PeakMemory(), flags | {"fused_logprobs": False, "save_steps": 0}
-        runs["plain"] = train(script, run.parent / "plain", **flags), peak.bytes()
+        runs["plain"] = train_here(script, run.parent / "plain", **flags), peak.bytes()
         gaps["against plain"] = gap(rows[0][0], runs["plain"][0][0])
     shutil.rmtree(run.parent)
     seen = [
@@ -191,7 +181,7 @@ def nccl(setup: Setup) -> Result:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
         words = common.words(output_dir=two, shard_optimizer=True, **flags)
         common.execute([sys.executable, *torchrun, "train_sft.py", *words])
-        error = gap(common.read_steps(two)[-1], train("sft", setup.work / "one", **flags)[-1])
+        error = gap(common.read_steps(two)[-1], train_here("sft", setup.work / "one", **flags)[-1])
         return error <= TOLERANCE, f"two GPUs are {error:.0e} from one"
     policy, alone = setup.policy(), setup.policy()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -209,7 +199,7 @@ def four_bits(setup: Setup) -> Result:
     if not (importlib.util.find_spec("bitsandbytes") and importlib.util.find_spec("accelerate")):
         return None, "needs bitsandbytes and accelerate"
     flags = setup.flags("ppo") | {"use_peft": True, "load_in_4bit": True, "max_steps": 2}
-    first, second = train("ppo", setup.work / "4bit", save_steps=0, **flags)
+    first, second = train_here("ppo", setup.work / "4bit", save_steps=0, **flags)
     moved = first["objective/kl"] == 0 != second["objective/kl"] and not second["skipped_steps"]
     return moved, f"PPO's KL goes from {first['objective/kl']} to {second['objective/kl']:.1e}"
 

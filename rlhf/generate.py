@@ -17,7 +17,7 @@ from rlhf.model import Policy
 from rlhf.probe import choose_decoder
 from rlhf.speed.weights import decoding_weights
 
-STEPS_AHEAD = 8  # that a GPU takes before the host looks for sequences that have ended
+STEPS_AHEAD = {"cuda": 8}  # that a device takes before the host looks for sequences that have ended
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
 
 
@@ -126,7 +126,7 @@ def generate(
     jobs = [Job(p, np.random.RandomState(seed)) for p, seed in zip(prompts, seeds, strict=True)]
     waiting, places = deque(jobs), min(batch_size or len(jobs), len(jobs))
     capacity = max(map(len, prompts), default=0) + sampling.max_new_tokens
-    ahead = STEPS_AHEAD if policy.device.type == "cuda" and on_text is None else 1
+    ahead = 1 if on_text else STEPS_AHEAD.get(policy.device.type, 1)
 
     def next_tokens(prediction: Prediction, jobs: list[Job]) -> Tensor:
         logits = prediction[0] if steer is None else steer(*prediction)

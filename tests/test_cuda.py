@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from benchmarks import common
 from rlhf import logprobs, probe
 from rlhf.decoding import GraphedDecoder, PaddedDecoder
 from rlhf.generate import Sampling, generate
@@ -109,3 +110,11 @@ def test_two_gpus_agree_with_one(train, script):
     one, two = (train(script, device="cuda", ranks=n, shard_optimizer=True) for n in (1, 2))
     losses = [[row["loss"] for row in running.steps(folder)] for folder in (one, two)]
     assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+
+
+def test_an_fp32_base_needs_only_its_rounded_size_to_load(saved):
+    folder = saved("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=8)
+    policy_from(saved("llama"), "bfloat16", device="cuda")  # cuBLAS takes its workspace
+    peak = common.PeakMemory()
+    policy = policy_from(folder, "bfloat16", device="cuda", use_peft=True)
+    assert peak.bytes() < 2.4 * sum(p.numel() for p in policy.parameters())

@@ -1,14 +1,21 @@
 import functools
+import random
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf import probe, versions
+from rlhf.decoding import PackedDecoder, PaddedDecoder
 from rlhf.generate import Sampling, draw, generate, next_token_probs, trim_at_stop
 from rlhf.heads import ILQLHeads
+from rlhf.lora import LoRA
+from rlhf.model import Policy
+from rlhf.speed.weights import decoding_weights
 from tests import golden, tiny
-from tests.test_model import policy_from
+from tests.test_model import PADDED, policy_from
 
 TOKENIZER = tiny.tokenizer()
 PROMPTS = [[5, 6, 7], list(range(20, 32)), [9]]
@@ -108,3 +115,148 @@ def test_decoding_in_bf16_leaves_the_weights_alone(saved):
     before = {name: x.clone() for name, x in policy.state_dict().items()}
     sample(policy, PROMPTS, Sampling(2, []))
     torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
+
+
+def decoder_for(policy, length=30):
+    with torch.no_grad(), decoding_weights(policy):
+        return probe.choose_decoder(policy, length)
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "bert"])
+def test_a_model_that_packs_gets_our_cache(saved, family):
+    want = PaddedDecoder if family in PADDED else PackedDecoder
+    assert decoder_for(policy_from(saved(family))) is want
+
+
+def test_a_sliding_window_is_respected_beyond_its_length(saved):
+    policy = policy_from(saved("mistral", sliding_window=8), max_length=8)
+    assert [decoder_for(policy, n) for n in (8, 9)] == [PackedDecoder, PaddedDecoder]
+
+
+UNUSUAL = {
+    "mamba": {"hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
+    "rwkv": {"hidden_size": 16, "num_hidden_layers": 2},
+    "minimax": tiny.LLAMA | {"head_dim": 8, "num_local_experts": 2, "block_size": 4},
+}
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_models_with_unusual_state_are_sampled_from_their_own_logits(monkeypatch, family):
+    monkeypatch.setitem(tiny.FAMILIES, family, UNUSUAL[family])
+    net, seen = tiny.model(family), []
+    got = sample(
+        Policy(net, torch.float32), PROMPTS, Sampling(4, []), lambda z, _: seen.append(z) or z
+    )
+    for prompt, completion, logits in zip(PROMPTS, got, torch.stack(seen, 1), strict=True):
+        want = net(torch.tensor([prompt + completion.ids]), use_cache=False).logits[0, -5:-1]
+        torch.testing.assert_close(logits, want, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_that_the_model_ignores_is_found_out(saved, monkeypatch, capsys):
+    want = sample(policy_from(saved("bloom")), PROMPTS, Sampling(5, []))
+    monkeypatch.setattr(versions, "cache_keyword", lambda _: "swallowed")
+    assert sample(policy_from(saved("bloom")), PROMPTS, Sampling(5, [])) == want
+    assert "samples without any cache" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.parametrize("seed", range(6))
+def test_reused_places_and_steps_ahead_change_no_sample(saved, monkeypatch, family, seed):
+    rng, policy = random.Random(seed), policy_from(saved(family))
+    distinct = [rng.choices(range(2, 300), k=rng.randint(1, 12)) for _ in range(5)]
+    prompts, seeds = rng.choices(distinct, k=13), [[seed, i] for i in range(13)]
+    sampling = Sampling(rng.randint(1, 20), list(range(25)), stop_sequences=["e", "a"])
+    alone = [
+        sample(policy, [p], sampling, seeds=[s])[0] for p, s in zip(prompts, seeds, strict=True)
+    ]
+    monkeypatch.setattr("rlhf.decoding.PREFILL_TOKENS", 15)
+    monkeypatch.setattr("rlhf.generate.STEPS_AHEAD", {"cpu": rng.choice([1, 3, 8])})
+    size = rng.randint(2, 9)
+    assert generate(policy, TOKENIZER, prompts, seeds, sampling, batch_size=size) == alone
+
+
+def test_a_prompt_is_read_once_and_a_finished_sample_costs_nothing(saved):
+    policy, read = policy_from(saved("llama")), []
+    decoder_for(policy)
+    policy.net.model.norm.register_forward_hook(lambda _, x, y: read.append(y.shape[:2].numel()))
+    prompts, sampling = [PROMPTS[1]] * 8 + [PROMPTS[0]] * 8, Sampling(30, list(range(40)))
+    got = sample(policy, prompts, sampling, seeds=[[i] for i in range(16)])
+    lengths = [len(completion.ids) for completion in got]
+    assert min(lengths) < max(lengths) and sum(read) == 12 + 3 + sum(lengths) - 16
+
+    read.clear()
+    generate(policy, TOKENIZER, prompts, [[i] for i in range(16)], sampling, batch_size=4)
+    assert len(read) < sum(max(lengths[i : i + 4]) for i in range(0, 16, 4))  # fixed batches' steps
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_an_adapter_is_merged_for_decoding_alone(saved, family):
+    policy = policy_from(saved(family), use_peft=True, target_modules=["all", "lm_head"])
+    for name, weight in policy.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    seen = []
+    [got] = sample(policy, PROMPTS[:1], Sampling(4, []), lambda z, _: seen.append(z) or z)
+    assert not any("forward" in vars(m) for m in policy.modules() if isinstance(m, LoRA))
+    want = policy.net(torch.tensor([PROMPTS[0] + got.ids])).logits[0, -5:-1]
+    torch.testing.assert_close(torch.cat(seen), want, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_cache_is_in_the_compute_type(saved, family):
+    policy = policy_from(saved(family), "bfloat16")
+    with torch.no_grad(), decoding_weights(policy):
+        decoder = probe.choose_decoder(policy, 30)(policy, 3, 30)
+        decoder.prefill(PROMPTS)
+        decoder.decode_step(torch.arange(3))
+    if family == "llama":
+        stored = [x for pair in decoder.cache.values() for x in pair]
+    else:
+        stored = [x for layer in decoder.cache.layers for x in (layer.keys, layer.values)]
+    assert [x.dtype for x in stored] == [torch.bfloat16] * 4
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.kernels, self.waits = 0, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.kernels += not op.is_view
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
+            self.waits += [op] * (op is not torch.ops.aten.index.Tensor)  # only a mask would wait
+        return op(*args, **kwargs or {})
+
+
+def operations_of_a_step(policy):
+    with torch.no_grad(), decoding_weights(policy):
+        decoder = PackedDecoder(policy, 3, 30)
+        decoder.prefill(PROMPTS)
+        with Operations() as counted:
+            logits, _ = decoder.decode_step(torch.arange(3))
+            draw(next_token_probs(logits, 0.7, 9, 0.9), [np.random.RandomState(0)] * 3)
+    return counted
+
+
+def test_a_step_never_waits_and_lora_adds_nothing_to_it(saved):
+    two, three = (
+        operations_of_a_step(policy_from(saved("llama", num_hidden_layers=n))) for n in (2, 3)
+    )
+    assert two.waits == [] and three.kernels - two.kernels <= 50
+    assert operations_of_a_step(policy_from(saved("llama"), use_peft=True)).kernels == two.kernels
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_step_compiles_as_one_graph_that_serves_every_position(saved, family):
+    policy, graphs = policy_from(saved(family)), []
+    torch.compiler.reset()
+    with torch.no_grad(), decoding_weights(policy):
+        decoder, tokens = PackedDecoder(policy, 3, 30), torch.arange(3)
+        decoder.prefill(PROMPTS)
+        step = torch.compile(
+            decoder.forward, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+        )
+        for _ in range(3):
+            torch.testing.assert_close(step(tokens, 30), decoder.forward(tokens, 30))
+            decoder.decode_step(tokens)
+    assert len(graphs) == 1
