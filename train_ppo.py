@@ -35,17 +35,9 @@ from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Reference
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
-from rlhf.run import (
-    Metrics,
-    PolicySampler,
-    Reward,
-    Run,
-    launch,
-    mean_of,
-    mean_over_tokens,
-    world_size,
-)
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
 from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run.metrics import mean_of, mean_over_tokens
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -100,8 +92,8 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler, kl=kl)
 
-    def old_and_reference(batch: Batch) -> list[Tensor]:
-        """Recomputed with the training forward: cached decoding rounds slightly differently."""
+    def score_old(batch: Batch) -> list[Tensor]:
+        """log π_old, v_old and log π_ref, recomputed: cached decoding rounds differently."""
         logp, _, values = policy(batch, args.temperature)
         return [logp, values, reference(batch, args.temperature).logp]
 
@@ -112,9 +104,7 @@ def main(args: Args) -> None:
             rollouts = [sample.as_example() for sample in samples]
         with run.timed("scoring"):
             scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
-            logp, values, ref_logp = per_token(
-                policy, rollouts, args.micro_batch_tokens, old_and_reference
-            )  # [N] each
+            logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
         unfinished = torch.tensor([not sample.completion.ended for sample in samples])
         scores -= args.missing_eos_penalty * unfinished
 

@@ -63,14 +63,13 @@ def main(args: Args) -> None:
 
     def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
+        n_pairs = len(pairs)
         metrics = Metrics()
         batches = micro_batches(judge, pairs, args.micro_batch_tokens)
         for batch in batches:
             with nullcontext() if batch is batches[-1] else no_sync():
                 r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
-                loss, stats = reward_loss(
-                    r_w, r_l, len(pairs), margin=args.margin, center=args.center
-                )
+                loss, stats = reward_loss(r_w, r_l, n_pairs, margin=args.margin, center=args.center)
                 if backward:
                     scaler.scale(loss * world_size()).backward()
             metrics.add(stats)

@@ -29,8 +29,9 @@ from rlhf.losses import ppo_policy_loss
 from rlhf.model import Reference
 from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, rollout_stats, whiten
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, mean_of, world_size
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
 from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run.metrics import mean_of
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -47,12 +48,11 @@ class Args(RolloutFlags):
     max_steps: int | None = 200
     learning_rate: float = 1.5e-5
     save_steps: int = 50
+    has_grad_scaler = True
 
     @property
     def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
         return self.batch_size * self.group_size
-
-    has_grad_scaler = True
 
 
 def main(args: Args) -> None:
@@ -73,8 +73,8 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def old_and_reference(batch: Batch) -> list[Tensor]:
-        """Recomputed with the training forward: cached decoding rounds slightly differently."""
+    def score_old(batch: Batch) -> list[Tensor]:
+        """log π_old and log π_ref, recomputed: cached decoding rounds differently."""
         return [policy(batch, args.temperature).logp, reference(batch, args.temperature).logp]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
@@ -85,7 +85,7 @@ def main(args: Args) -> None:
             rollouts = [sample.as_example() for sample in samples]
         with run.timed("scoring"):
             scores = torch.tensor(reward(samples))  # [rollouts]
-            logp, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, old_and_reference)
+            logp, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
 
         lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
@@ -107,8 +107,8 @@ def main(args: Args) -> None:
                     logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
                 )
                 log_ratio = old.ref_logp - logp
-                kl = (log_ratio.exp() - log_ratio - 1).sum() / n_tokens
-                loss = policy_loss + args.beta * kl
+                kl = log_ratio.exp() - log_ratio - 1  # [N]
+                loss = policy_loss + args.beta * kl.sum() / n_tokens
                 scaler.scale(loss * world_size()).backward()
             metrics.add(policy_stats | {"loss": loss})
         totals = metrics.total()

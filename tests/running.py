@@ -34,7 +34,7 @@ def command(script, model, data, output, /, **flags):
     settings |= {"learning_rate": 1e-3, "validation_split_percentage": 20}
     if script != "reward":
         settings |= {"max_new_tokens": 6, "num_eval_prompts": 3}
-    if script in ("ppo", "grpo"):
+    if script in ("ppo", "grpo", "ppo_critic", "tool"):
         settings |= {"mini_batch_size": 2, "ppo_epochs": 2}
         settings |= {} if "reward_model_name_or_path" in flags else {"reward_fn": REWARD_FN}
     if script == "ilql":
@@ -64,7 +64,7 @@ def import_file(path):
 
 
 def kind_of(script):
-    return script.stem.split("_")[-1] if isinstance(script, Path) else script
+    return script.stem.removeprefix("train_") if isinstance(script, Path) else script
 
 
 def edited(script, folder, *edits):
@@ -92,7 +92,7 @@ def as_rank(script, argv, environment, log, patch):
         os.dup2(file.fileno(), 2)
     if patch:
         patch()
-    sys.argv = [module_of(script).__file__, *argv]
+    sys.argv = [str(script if isinstance(script, Path) else module_of(script).__file__), *argv]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

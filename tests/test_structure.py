@@ -7,7 +7,7 @@ import sys
 
 from tests.running import ROOT
 
-LAYERS = ["core", "flags", "pretrained", "data", "run"]
+LAYERS = ["core", "flags", "pretrained", "data", "run", "check"]
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("rlhf/**/*.py")]
 
 

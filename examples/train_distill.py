@@ -1,0 +1,117 @@
+"""On-policy distillation: `train_sft.py`, copied and changed.
+
+The student writes the answers, and at each of their tokens it learns the teacher's whole
+distribution. So it is corrected on its own mistakes, which a fixed set of answers never holds:
+
+    loss = mean over answer tokens of KL(π(· | s) ‖ π_teacher(· | s)), summed over the vocabulary
+
+No gradient flows through the sampling. The teacher must have the student's tokens.
+
+    python -m examples.train_distill --model_name_or_path STUDENT \\
+        --teacher_name_or_path TEACHER --train_file PROMPTS.jsonl
+"""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
+
+from rlhf.batch import Example, count_answer_tokens
+from rlhf.data import load_data
+from rlhf.flags import GenerativeFlags, flag
+from rlhf.messages import UserError
+from rlhf.pretrained import load_frozen, load_policy
+from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
+from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
+
+
+@dataclass
+class Args(GenerativeFlags):
+    """distillation"""
+
+    teacher_name_or_path: str = flag("", "the model to imitate", model=True)
+
+    max_length: int | None = None
+    max_prompt_length: int | None = 256
+    micro_batch_tokens: int = 1024  # each holds several rows of logits
+    max_steps: int | None = 200
+    learning_rate: float = 2e-5
+    has_grad_scaler = True
+
+    def check(self) -> None:
+        super().check()
+        if not self.teacher_name_or_path:
+            raise UserError("no teacher. Give --teacher_name_or_path.")
+
+
+def main(args: Args) -> None:
+    data = load_data(args, "prompts")
+    run = Run(args, data)
+    policy = load_policy(args, data.tokenizer)
+    teacher = load_frozen(args, args.teacher_name_or_path, like=policy)
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
+
+    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
+        """The loss of these examples, of which each rank runs its share in micro-batches."""
+        n_tokens = count_answer_tokens(examples)
+        metrics = Metrics()
+        batches = micro_batches(policy, examples, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                logp = model(batch, logits=True).logits.log_softmax(-1)  # [N, V]
+                with torch.no_grad():  # a larger teacher may pad its vocabulary further
+                    wanted = teacher(batch, logits=True).logits[:, : policy.vocab_size]
+                loss = (logp.exp() * (logp - wanted.log_softmax(-1))).sum() / n_tokens
+                if backward:
+                    scaler.scale(loss * world_size()).backward()
+            metrics.add({"loss": loss})
+        return metrics.total() | {"tokens": n_tokens}
+
+    @torch.no_grad()
+    def evaluate() -> None:
+        samples = sampler(data.eval_prompts)
+        rollouts = [sample.as_example() for sample in samples]
+        metrics = run_loss(rollouts, backward=False) if rollouts else {}
+        run.log_eval(metrics, samples, reward(samples))
+
+    if run.eval_due():
+        evaluate()
+    for step in run.steps():
+        rollouts = [sample.as_example() for sample in sampler(data.prompts(step), step)]
+        metrics = run_loss(rollouts, backward=True)
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(metrics["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        schedule.step()
+
+        run.log(metrics)
+        if run.eval_due():
+            evaluate()
+        if run.checkpoint_due():
+            run.save_checkpoint()
+    run.save_model()
+
+
+if __name__ == "__main__":
+    launch(main, Args)

@@ -1,0 +1,188 @@
+"""GRPO over two turns, with a calculator between them: `train_grpo.py`, copied and changed.
+
+    Human: What is 17 times 23?
+    Assistant: 17 * 23                  sampled, and trained
+    Calculator: 391                     the tool's: the model reads it, but it is not trained
+    Assistant: It is 391.               sampled, trained and scored
+
+Both of the model's turns get the advantage of the second one's score. The objective is GRPO's.
+
+    python -m examples.train_tool --model_name_or_path MODEL --train_file GSM8K.jsonl \\
+        --reward_fn examples/gsm8k_reward.py:correct
+"""
+
+import math
+import operator
+import re
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LambdaLR
+
+from rlhf.batch import Batch, Example, Sequence, count_answer_tokens
+from rlhf.data import Prompt, load_data
+from rlhf.flags import RolloutFlags, flag
+from rlhf.losses import ppo_policy_loss
+from rlhf.messages import UserError
+from rlhf.model import Reference
+from rlhf.pretrained import load_policy
+from rlhf.rollout import RolloutBuffer, rollout_stats, whiten
+from rlhf.run import Metrics, PolicySampler, Reward, Run, Sample, launch, world_size
+from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run.metrics import mean_of
+from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
+
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+TOOL_TOKENS = 64  # the room for its turn
+
+
+def calculator(text: str) -> str:
+    """The result of the first sum, difference, product or quotient in the text."""
+    found = re.search(r"(-?\d+(?:\.\d+)?) *([-+*/]) *(-?\d+(?:\.\d+)?)", text)
+    if not found or (found[2] == "/" and float(found[3]) == 0):
+        return "write one operation, as 2 * 3"
+    return f"{OPERATIONS[found[2]](float(found[1]), float(found[3])):.12g}"
+
+
+@dataclass
+class Args(RolloutFlags):
+    """GRPO with a tool"""
+
+    group_size: int = flag(4, "answers to each prompt", at_least=2)
+    ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
+    cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
+    beta: float = flag(0.04, "the weight of the KL from the reference", at_least=0)
+
+    template_name: str = "hh"
+    max_new_tokens: int = 64  # in each turn
+    per_device_train_batch_size: int = 8
+    max_steps: int | None = 200
+    learning_rate: float = 1.5e-5
+    save_steps: int = 50
+    has_grad_scaler = True
+
+    @property
+    def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
+        return self.batch_size * self.group_size
+
+
+def main(args: Args) -> None:
+    data = load_data(args, "prompts")
+    longest = args.max_length = (args.max_length or 0) + TOOL_TOKENS + args.max_new_tokens
+    run = Run(args, data, show=("env/reward_mean", "objective/kl"))
+    # No dropout, so that π / π_old is exactly 1 at the first update.
+    policy = load_policy(args, data.tokenizer, lora_dropout=False)
+    if longest > getattr(policy.net.config, "max_position_embeddings", longest):
+        raise UserError(f"the model has no room for {longest} tokens. Lower --max_new_tokens.")
+    reference = Reference(policy)
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+
+    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
+    no_sync = getattr(model, "no_sync", nullcontext)
+    groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
+    if args.shard_optimizer:
+        optimizer = sharded(optimizer)
+    schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
+    scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
+
+    def converse(prompts: list[Prompt], step: int) -> tuple[list[Sample], list[Example]]:
+        """The second turns, and the whole conversations with only the model's tokens marked."""
+        calls, follow_ups = sampler(prompts, step), []
+        for call in calls:
+            result = f"\n\nCalculator: {calculator(call.completion.text)}\n\nAssistant:"
+            result_ids = data.tokenizer.encode(result, add_special_tokens=False)
+            ids = call.prompt.ids + call.completion.ids + result_ids
+            text = call.prompt.text + call.completion.text + result
+            follow_ups.append(replace(call.prompt, ids=ids, text=text))
+        answers = sampler(follow_ups, step, draw=1)  # new random numbers, in evaluations too
+
+        rollouts = []
+        for call, answer in zip(calls, answers, strict=True):
+            whole = Sequence.join(answer.prompt.ids, answer.completion.ids)
+            start, length = len(call.prompt.ids), len(call.completion.ids)
+            whole.is_answer[start : start + length] = [True] * length
+            rollouts.append(Example([whole]))
+        return answers, rollouts
+
+    def score_old(batch: Batch) -> list[Tensor]:
+        """log π_old and log π_ref, recomputed: cached decoding rounds differently."""
+        return [policy(batch, args.temperature).logp, reference(batch, args.temperature).logp]
+
+    def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
+        """Sample and score a step's rollouts, and work out how good each token was."""
+        prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
+        with run.timed("sampling"):
+            samples, rollouts = converse(prompts, step)
+        with run.timed("scoring"):
+            scores = torch.tensor(reward(samples))  # [rollouts]
+            logp, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
+
+        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
+        relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
+        advantages = relative.repeat_interleave(lengths)
+        buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
+        return buffer, rollout_stats(scores, logp, ref_logp)
+
+    @run.timed("updates")
+    def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
+        """One update of the weights, of which each rank runs its share in micro-batches."""
+        n_tokens = count_answer_tokens(minibatch)
+        metrics = Metrics()
+        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                old = buffer.at(batch)
+                logp = model(batch, args.temperature).logp
+                policy_loss, policy_stats = ppo_policy_loss(
+                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                )
+                log_ratio = old.ref_logp - logp
+                kl = log_ratio.exp() - log_ratio - 1  # [N]
+                loss = policy_loss + args.beta * kl.sum() / n_tokens
+                scaler.scale(loss * world_size()).backward()
+            metrics.add(policy_stats | {"loss": loss})
+        totals = metrics.total()
+
+        scaler.unscale_(optimizer)
+        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+        if math.isfinite(grad_norm):
+            optimizer.step()
+        else:
+            run.count_skipped(totals["loss"], grad_norm)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=world_size() == 1)
+        return totals | {"tokens": n_tokens, "grad_norm": grad_norm}
+
+    def evaluate() -> None:
+        samples, _ = converse(data.eval_prompts, step=0)
+        run.log_eval({}, samples, reward(samples))
+
+    if run.eval_due():
+        evaluate()
+    for step in run.steps():
+        buffer, rollout_metrics = collect(step)
+
+        updates = []
+        for epoch in range(args.ppo_epochs):
+            minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
+            updates += [update(minibatch, buffer) for minibatch in minibatches]
+
+        metrics = mean_of(updates) | rollout_metrics | {"lr": optimizer.param_groups[0]["lr"]}
+        schedule.step()
+
+        run.log(metrics)
+        if run.eval_due():
+            evaluate()
+        if run.checkpoint_due():
+            run.save_checkpoint()
+    run.save_model()
+
+
+if __name__ == "__main__":
+    launch(main, Args)

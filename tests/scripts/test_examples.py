@@ -1,0 +1,162 @@
+"""The examples, against plain transformers, and the check that users run on their own copies."""
+
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+from examples import minimal_sft, train_tool
+from rlhf import check
+from rlhf.messages import UserError
+from rlhf.run import PolicySampler
+from tests import running, tiny
+from tests.running import ROOT
+
+
+def record(monkeypatch, owner, name):
+    """The (arguments, result) of every call."""
+    calls, function = [], getattr(owner, name)
+
+    def recording(*args, **options):
+        calls.append((args, function(*args, **options)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(owner, name, recording)
+    return calls
+
+
+@pytest.mark.parametrize("name", ["ppo_critic", "distill", "tool"])
+def test_an_example_passes_the_check(name, tmp_path, capsys):
+    assert check.check(str(ROOT / f"examples/train_{name}.py"), [], tmp_path)
+    assert capsys.readouterr().out.count(": same") == 4
+
+
+@pytest.mark.parametrize(
+    "edit, verdicts",
+    [
+        (("loss * world_size()", "loss"), {"two ranks": "grad_norm at step 1.*\n.*world_size"}),
+        (
+            (".logp, n_tokens)", ".logp, max(len(batch.rows), 1))"),
+            {"two ranks": "eval/loss", "small micro-batches": ".*\n.*over the micro-batch"},
+        ),
+        (("optimizer=optimizer, ", ""), {"stopped and resumed": ".*\n.*run.keep was not given"}),
+        (
+            ("data.examples(step)", "data.examples(__import__('random').randint(1, 10**6))"),
+            dict.fromkeys(
+                ["two ranks", "small micro-batches", "stopped and resumed"], "(?s).*random"
+            ),
+        ),
+    ],
+)
+def test_the_check_names_a_mistake(tmp_path, capsys, edit, verdicts):
+    assert not check.check(str(running.edited("sft", tmp_path, edit)), [], tmp_path)
+    found = re.split(r"^([\w -]+): (?:DIFFERS: |same)", capsys.readouterr().out, flags=re.MULTILINE)
+    faults = {
+        name: text for name, text in zip(found[1::2], found[2::2], strict=True) if text.strip()
+    }
+    assert faults.keys() == verdicts.keys()
+    assert all(re.match(verdicts[name], faults[name]) for name in faults), faults
+
+
+def test_the_check_refuses_what_it_cannot_judge(tmp_path):
+    (tmp_path / "flat.py").write_text(
+        "def f(completions, **_): return [0] * len(completions)", "utf-8"
+    )
+    for script, flags, message in [
+        ("none.py", [], "no script"),
+        ("sample.py", [], "no training flags"),
+        ("train_sft.py", ["--config", "demo"], "not --config"),
+        ("train_sft.py", ["--lern", "1"], "does not run(?s:.*)unknown flag"),
+        ("examples/train_grpo.py", ["--reward_fn", f"{tmp_path}/flat.py:f"], "no signal"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            check.check(str(ROOT / script), flags, tmp_path)
+
+
+def test_the_critic_starts_as_the_reward_model_and_survives_resharding(train, saved, monkeypatch):
+    judge = saved("llama", ("score",))
+    flags = {"reward_model_name_or_path": judge, "critic_learning_rate": 1e-3, "save_steps": 2}
+    calls = record(monkeypatch, running.module_of("ppo_critic"), "per_token")
+    whole = train("ppo_critic", **flags)
+    ((_, rollouts, *_), (_, values, _)), want = calls[0], []
+    net = hf.AutoModelForSequenceClassification.from_pretrained(judge)
+    for [s] in (rollout.sequences for rollout in rollouts):
+        hidden = net.model(torch.tensor([s.ids[:-1]])).last_hidden_state
+        want.append(net.score(hidden).flatten()[s.is_answer[1:]])
+    torch.testing.assert_close(values, torch.cat(want))
+    half = train("ppo_critic", ranks=2, shard_optimizer=True, max_steps=2, **flags)
+    resumed = running.steps(train("ppo_critic", half, resume=True, **flags))[-1]
+    for name in ("loss", "critic/grad_norm"):
+        assert resumed[name] == pytest.approx(running.steps(whole)[-1][name], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])  # Bloom cannot run the student's packing
+def test_distillation_lowers_the_exact_kl(train, saved, monkeypatch, family):
+    calls = record(monkeypatch, PolicySampler, "__call__")
+    flags = {"teacher_name_or_path": saved(family), "max_steps": 20, "learning_rate": 0.003}
+    rows, kls = running.read_log(train("distill", **flags)), []
+    nets = [hf.AutoModelForCausalLM.from_pretrained(saved(name)) for name in ("gpt2", family)]
+    for [s] in (sample.as_example().sequences for sample in calls[1][1]):
+        logits = [net(torch.tensor([s.ids[:-1]])).logits[0, s.is_answer[1:]] for net in nets]
+        student, teacher = (torch.distributions.Categorical(logits=x) for x in logits)
+        kls.append(torch.distributions.kl_divergence(student, teacher))
+    assert rows[1]["loss"] == pytest.approx(torch.cat(kls).mean().item(), abs=1e-5)
+    assert rows[-1]["eval/loss"] < 0.8 * rows[0]["eval/loss"]
+
+
+def test_both_turns_are_trained_and_the_tools_result_is_not(train, monkeypatch):
+    texts = ["so 17 * 23 is", "1.5/-3", "4 / 0", "none"]
+    assert [train_tool.calculator(text)[:5] for text in texts] == ["391", "-0.5", "write", "write"]
+    sampled, scored = (
+        record(monkeypatch, *x) for x in ((PolicySampler, "__call__"), (train_tool, "per_token"))
+    )
+    train("tool", max_steps=1)
+    for call, answer, rollout in zip(sampled[2][1], sampled[3][1], scored[0][0][1], strict=True):
+        [s] = rollout.sequences
+        trained, read = (
+            [i for i, mark in zip(s.ids, s.is_answer, strict=True) if mark == side]
+            for side in (True, False)
+        )
+        assert trained == call.completion.ids + answer.completion.ids
+        result = tiny.tokenizer().decode(read[len(call.prompt.ids) :])
+        assert (
+            result == f"\n\nCalculator: {train_tool.calculator(call.completion.text)}\n\nAssistant:"
+        )
+
+
+def with_fsdp(folder):
+    """The minimal example, with the manual's diff applied."""
+    manual = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
+    edits = []
+    for hunk in re.search(r"```diff\n(.*?)```", manual, re.DOTALL)[1].split("\n\n"):
+        lines = hunk.splitlines()
+        edits.append(["".join(x[1:] + "\n" for x in lines if x[0] == sign) for sign in "-+"])
+    return running.edited(ROOT / "examples/minimal_sft.py", folder, *edits)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_the_minimal_example_equals_plain_transformers_on_two_ranks(saved, tmp_path, fsdp):
+    model = saved("llama", tie_word_embeddings=True)
+    script = with_fsdp(tmp_path) if fsdp else ROOT / "examples/minimal_sft.py"
+    ranks = running.Ranks(script, [model, str(tmp_path / "out")], 2, tmp_path / "log").succeed()
+
+    net, want = hf.AutoModelForCausalLM.from_pretrained(model), []
+    optimizer = torch.optim.AdamW(net.parameters(), minimal_sft.LEARNING_RATE, weight_decay=0)
+    data = [minimal_sft.encode(tiny.tokenizer(), *row).sequences[0] for row in minimal_sft.DATA]
+    for step in range(1, minimal_sft.STEPS + 1):
+        losses = []
+        for s in random.Random(step).sample(data, minimal_sft.BATCH_SIZE):
+            ids = torch.tensor(s.ids)
+            every = F.cross_entropy(net(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+            losses.append(every[s.is_answer[1:]])
+        (loss := torch.cat(losses).mean()).backward()
+        want += [loss.item(), torch.nn.utils.clip_grad_norm_(net.parameters(), 1).item()]
+        optimizer.step()
+        optimizer.zero_grad()
+    got = [float(x) for x in re.findall(r"(?:loss|norm) ([\d.]+)", ranks.output)]
+    assert got == pytest.approx(want, abs=1e-5)
+    result = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(result.state_dict(), net.state_dict(), rtol=0, atol=1e-5)
