@@ -67,19 +67,21 @@ def main(args: Args) -> None:
     tokenizer = encoder.chat.tokenizer
     prompts = []
     if args.prompts_file:
-        prompts = read_prompts(args.prompts_file, encoder, args.rename_columns)
+        prompts = read_prompts(args.prompts_file, encoder, args.rename_columns, args.encoding)
     policy = load_policy(args, tokenizer)
     steer = None
     if heads := load_ilql_heads(policy, args, required=bool(args.decode_beta)):
         steer = partial(heads.steer, beta=1.0 if args.decode_beta is None else args.decode_beta)
-    end_ids = [encoder.end_id(chat=encoder.wrap_strings), tokenizer.eos_token_id]
+    end_ids = encoder.end_ids(chat=encoder.wrap_strings)
     sampling = sampling_of(args, stop_at(policy.net, end_ids))
 
     def complete(
         batch: list[Prompt], first: int, on_text: Callable[[str], None] | None = None
     ) -> list[str]:
         ids, seeds = [p.ids for p in batch], [[args.seed, 0, first + i] for i in range(len(batch))]
-        return [c.text for c in generate(policy, tokenizer, ids, seeds, sampling, steer, on_text)]
+        size = args.sampling_batch_size
+        completions = generate(policy, tokenizer, ids, seeds, sampling, steer, on_text, size)
+        return [completion.text for completion in completions]
 
     if prompts:
         write_completions(args, prompts, complete)
@@ -112,11 +114,12 @@ def typed_lines() -> Iterator[str]:
 def write_completions(
     args: Args, prompts: list[Prompt], complete: Callable[..., list[str]]
 ) -> None:
-    path, size = args.output_file, args.sampling_batch_size
+    # Several batches at a time, so that a finished sample's place goes to a waiting prompt.
+    path, size = args.output_file, 8 * args.sampling_batch_size
     if path:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w", encoding="utf-8") if path else nullcontext(sys.stdout) as file:
-        for start in tqdm(range(0, len(prompts), size), unit="batch", disable=not path):
+        for start in tqdm(range(0, len(prompts), size), unit="chunk", disable=not path):
             batch = prompts[start : start + size]
             for prompt, text in zip(batch, complete(batch, start), strict=True):
                 row = {"prompt": prompt.turns[-1]["content"], "completion": text}

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ import transformers as hf
 
 from rlhf.data import Prompt
 from rlhf.flags import GenerativeFlags
+from rlhf.generate import Completion
 from rlhf.messages import UserError
 from rlhf.reward import call_reward_fn, label_score
+from rlhf.run import Reward, Sample
 from rlhf.run.scoring import classifier_scorer
 from tests import tiny
 
@@ -91,3 +94,35 @@ def test_a_reward_function_gets_only_the_columns_that_it_takes():
     assert call_reward_fn(fn, ["a"], ["b"], {"level": [2], "id": [7]}) == [2]
     with pytest.raises(UserError, match="level"):
         call_reward_fn(fn, ["a"], ["b"], {})
+
+
+TAGS = """
+def raw(prompts, completions, raw_completions):
+    assert completions in (["4", "4", "4"], ["5"] * 3)
+    return [float(text == "<ans>4</ans>") for text in raw_completions]
+
+def plain(prompts, completions, **columns):
+    return [len(columns)] * len(prompts)
+"""
+
+
+@pytest.mark.parametrize("over_reference", [False, True])
+def test_special_tokens_reach_only_a_function_that_asks_for_them(tmp_path, over_reference):
+    (tmp_path / "tags.py").write_text(TAGS, encoding="utf-8")
+    tok = tiny.tokenizer()
+    tok.add_special_tokens({"additional_special_tokens": ["<ans>", "</ans>"]})
+    endings = [("</s>", True), ("!", True), ("", False)]  # a token, a stop string, no room
+    samples = [
+        Sample(
+            Prompt([], "", [], reference="5"),
+            Completion(tok.encode(f"<ans>4</ans>{end}"), "4", ended),
+        )
+        for end, ended in endings
+    ]
+    for name, want in (("raw", 1), ("plain", 0)):
+        args = GenerativeFlags(
+            reward_fn=f"{tmp_path}/tags.py:{name}",
+            stop_sequences=["!"],
+            reward_over_reference=over_reference,
+        )
+        assert Reward(args, SimpleNamespace(tokenizer=tok))(samples) == [want] * 3

@@ -44,6 +44,16 @@ class Watch:
                 "--resume would reset it and its model. Give both to run.keep."
             )
 
+    def report_untrained(self) -> None:
+        optimizers = [*self.unkept, *(x for x in self.kept.values() if isinstance(x, Optimizer))]
+        trained = {p for optimizer in optimizers for p in parameters_of(optimizer)}
+        idle = [name for p, name in self.names.items() if p.grad is not None and p not in trained]
+        if idle:
+            notice(
+                f"no optimizer trains {idle[0]} ({len(idle)} weights in all), so their gradients "
+                "pile up and distort the clipping. Freeze them, or give them to an optimizer."
+            )
+
     def check(self) -> None:
         """Stop the run unless all ranks hold the same weights, with no NaN among them."""
         weights = {f"values of {name}": p for p, name in self.names.items() if p.requires_grad}

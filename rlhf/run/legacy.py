@@ -24,7 +24,7 @@ from rlhf.pretrained.save import stop_at
 from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
 from rlhf.run.optimizer import decay_groups, local_part, sharded, warmup_and_decay
 from rlhf.run.sampler import PolicySampler, Sample
-from rlhf.run.scoring import Reward, score_samples
+from rlhf.run.scoring import Reward
 
 
 class Optimizer:
@@ -123,7 +123,7 @@ class Sampler(PolicySampler):
     """A `PolicySampler` and a `Reward` in one, whose calls in a step share their random numbers."""
 
     def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
-        stop_at(policy.net, [data.end_id, data.tokenizer.eos_token_id])
+        stop_at(policy.net, data.end_ids)
         super().__init__(args, data, policy)
         self.reward = Reward(args, data)
         self.last_step, self.warned = 0, False
@@ -146,7 +146,7 @@ class Sampler(PolicySampler):
             self.warned = True
         self.last_step = step
         samples = super().__call__(prompts, step, steer, tags, draw=draw or 0)
-        for sample, score in zip(samples, score_samples(self.score, samples), strict=True):
+        for sample, score in zip(samples, self.reward.over_ranks(self.score, samples), strict=True):
             sample.reward = score
         return samples
 

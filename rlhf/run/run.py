@@ -131,7 +131,7 @@ class Run(FirstRelease):
         settings.check_models(earlier, models)
         self.identity = settings.identity(args, data) | {"models": models}
         if isinstance(model, Policy):  # the saved model must stop where its turn ends
-            stop_at(model.net, [data.end_id, data.tokenizer.eos_token_id])
+            stop_at(model.net, data.end_ids)
             warn_if_untrained(model, data.tokenizer, data.end_id)
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         packed = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]  # two a byte
@@ -189,6 +189,8 @@ class Run(FirstRelease):
                 self.set_first_release_lr()
                 yield self.step
                 self.finished_step = self.step
+                if self.step == self.first_step + 1:
+                    self.watch.report_untrained()
                 if (self.step - self.first_step).bit_count() == 1:  # early on, and then seldom
                     self.watch.check()
                 if self.step < total and (number := self.stop_request.on_any_rank()):
@@ -241,7 +243,7 @@ class Run(FirstRelease):
         if not self.logger:
             return
         own = {"skipped_steps": self.skipped, "step_time": time.perf_counter() - self.started}
-        row = {name: float(x) if torch.is_tensor(x) else x for name, x in metrics.items()}
+        row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
         if self.watch.updates or not self.skipped:
             self.open_logs()
         self.logger.metrics(self.step, row | self.first_release_lr() | self.seconds | own)

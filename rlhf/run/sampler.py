@@ -32,11 +32,7 @@ class PolicySampler:
     def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
         self.args, self.policy, self.tokenizer = args, policy, data.tokenizer
         own = policy.net.generation_config.eos_token_id
-        ends = [
-            data.end_id,
-            data.tokenizer.eos_token_id,
-            *(own if isinstance(own, list) else [own]),
-        ]
+        ends = [*data.end_ids, *(own if isinstance(own, list) else [own])]
         self.sampling = sampling_of(args, [i for i in dict.fromkeys(ends) if i is not None])
         self.calls: dict[int, int] = {}  # so far, in each step
 

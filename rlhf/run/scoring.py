@@ -1,6 +1,8 @@
 """The reward that the flags name, a function or a classifier, divided over the ranks."""
 
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from rlhf.data.scoring import RewardEncoder
 from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import GenerativeFlags
+from rlhf.generate import Completion, trim_at_stop
 from rlhf.messages import UserError
 from rlhf.pretrained import load_reward_model
 from rlhf.pretrained.source import Source, position_limit
@@ -20,20 +23,48 @@ from rlhf.run.sampler import Sample
 from rlhf.run.stopping import save_finished_steps
 
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
+RAW = "raw_completions"
 
 
 class Reward:
     def __init__(self, args: GenerativeFlags, data: Data) -> None:
-        self.args = args
+        self.args, self.tokenizer = args, data.tokenizer
         self.scorer: Scorer | None = None
+        self.wants_raw = False  # whether the function asks for the texts with their special tokens
         if args.reward_fn:
-            self.scorer = function_scorer(args.reward_fn)
+            function = load_function(args.reward_fn, "--reward_fn")
+            self.scorer = function_scorer(function)
+            self.wants_raw = RAW in inspect.signature(function).parameters
         elif name := args.reward_model_name_or_path:
             self.scorer = classifier_scorer(args, name, resident=data.kind == "prompts")
 
     def __call__(self, samples: list[Sample]) -> list[Any]:
         """Each sample's score, on every rank; None for each if the flags name no reward."""
-        return score_samples(self.score, samples)
+        return self.over_ranks(self.score, samples)
+
+    def over_ranks(self, score: Scorer, samples: list[Sample]) -> list[float]:
+        """If scoring fails on any rank, the run saves its finished steps, and all ranks raise."""
+
+        def work(own: range) -> list[float]:
+            share = [samples[i] for i in own]
+            prompts = [self.with_raw(s.prompt, s.completion) for s in share]
+            return score(prompts, [s.completion.text for s in share])
+
+        try:
+            return spread(work, len(samples))
+        except Exception:
+            save_finished_steps()
+            raise
+
+    def with_raw(self, prompt: Prompt, completion: Completion | str) -> Prompt:
+        if not self.wants_raw:
+            return prompt
+        if isinstance(completion, Completion):
+            stops, ids = self.args.stop_sequences, completion.ids
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            ended_by_token = completion.ended and trim_at_stop(text, stops) == text
+            completion = trim_at_stop(self.tokenizer.decode(ids[: -ended_by_token or None]), stops)
+        return replace(prompt, columns=prompt.columns | {RAW: completion})
 
     def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
         if self.scorer is None:
@@ -44,25 +75,11 @@ class Reward:
         references = [prompt.reference for prompt in prompts if prompt.reference is not None]
         if len(references) < len(prompts):
             raise UserError("--reward_over_reference needs an answer in every row. Drop the flag.")
+        prompts = list(map(self.with_raw, prompts, references))
         return [a - b for a, b in zip(scores, self.scorer(prompts, references), strict=True)]
 
 
-def score_samples(score: Scorer, samples: list[Sample]) -> list[float]:
-    """If scoring fails on any rank, the run saves its finished steps, and all ranks raise."""
-
-    def work(own: range) -> list[float]:
-        return score([samples[i].prompt for i in own], [samples[i].completion.text for i in own])
-
-    try:
-        return spread(work, len(samples))
-    except Exception:
-        save_finished_steps()
-        raise
-
-
-def function_scorer(spec: str) -> Scorer:
-    function = load_function(spec, "--reward_fn")
-
+def function_scorer(function: Callable[..., Any]) -> Scorer:
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
         names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
         columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
@@ -101,7 +118,8 @@ def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Score
     if form == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template. Choose another --reward_input.")
     limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
-    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2), form)
+    options = source.card().get("chat_template_kwargs")
+    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2, options), form)
     model = load_reward_model(args, source, tokenizer, form, limit)
     label, device = find_label(model.net.config, args.reward_label), model.device
     resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
