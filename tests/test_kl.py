@@ -28,3 +28,9 @@ def test_the_controller_is_fed_the_kl_of_whole_answers():
     controller = AdaptiveKLController(0.2, 6, 10_000)
     controller.update(kl, 8)
     assert (kl, controller.coef) == pytest.approx((12, 0.200032))
+
+
+def test_the_coefficient_stays_positive_with_a_batch_far_over_the_horizon():
+    controller = AdaptiveKLController(0.2, 6, 10)
+    controller.update(0.0, 64)
+    assert controller.coef == 0.1

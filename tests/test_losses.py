@@ -6,6 +6,15 @@ from rlhf.batch import Example, count_answer_tokens
 from tests import golden
 from tests.golden import check, check_grads, check_metrics
 
+ORPO = """loss nll_loss log_odds_ratio log_odds_chosen logps/chosen logps/rejected
+    rewards/accuracies rewards/margins"""
+PPO = """ppo/loss/policy ppo/policy/ratio ppo/policy/clipfrac ppo/policy/approxkl
+    ppo/policy/policykl ppo/policy/entropy ppo/loss/value ppo/val/error ppo/val/clipfrac
+    ppo/val/var_explained env/reward_mean env/reward_std objective/kl objective/entropy
+    response_length tokens"""
+ILQL = """loss losses/loss_q losses/loss_v losses/loss_cql losses/loss_awac values/mean
+    qvalues/0/mean awac_weight/mean"""
+
 
 def test_sft_golden(float64):
     case = golden.load("sft_loss")
@@ -30,7 +39,7 @@ def test_reward_golden(float64, case):
     loss, stats = losses.reward_loss(chosen, rejected, len(chosen), **options)
     loss.backward()
     check(loss, expected["loss"])
-    check_metrics(stats, expected)
+    check_metrics(stats, expected, "loss accuracy margin")
     check_grads([chosen, rejected], [expected["grad_chosen"], expected["grad_rejected"]])
 
 
@@ -46,7 +55,7 @@ def test_orpo_golden(float64, case):
     loss, stats = losses.orpo_loss(chosen, a_w, a_l, len(chosen), len(pairs), **case["params"])
     loss.backward()
     check(loss, case["expected"]["loss"])
-    check_metrics(stats, case["expected"]["metrics"] | {"loss": case["expected"]["loss"]})
+    check_metrics(stats, case["expected"]["metrics"] | {"loss": case["expected"]["loss"]}, ORPO)
     check_grads(logits[::2], case["expected"]["grad_chosen_logits"])
     check_grads(logits[1::2], case["expected"]["grad_rejected_logits"])
 
@@ -121,7 +130,7 @@ def test_ppo_golden(float64, case):
         loss = policy_loss + params["vf_coef"] * value_loss
         loss.backward()
         check(loss, expected["loss"])
-    check_metrics(stats, metrics, ours_only)
+    check_metrics(stats, metrics, PPO, ours_only)
     for leaves, name in ((logits, "grad_new_logits"), (values, "grad_new_values")):
         wanted = expected[name]
         used = leaves if len(wanted) == len(leaves) else [leaves[i] for i in case["minibatch"]]
@@ -154,7 +163,7 @@ def test_ilql_golden(float64, case):
     )
     loss.backward()
     check(loss, expected["metrics"]["losses/loss"])
-    check_metrics(stats, expected["metrics"] | {"loss": expected["metrics"]["losses/loss"]})
+    check_metrics(stats, expected["metrics"] | {"loss": expected["metrics"]["losses/loss"]}, ILQL)
     check_grads(logits, expected["grad_logits"])
     check_grads(v, expected["grad_v"])
     for leaf, want in zip(q, expected["grad_q"], strict=True):

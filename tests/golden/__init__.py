@@ -19,8 +19,10 @@ def check(got, want):
     assert ((got - want).abs() <= 1e-9 * want.abs().clamp(min=1)).all(), (got, want)
 
 
-def check_metrics(stats, expected, ours_only=()):
-    for name in stats.keys() - set(ours_only):
+def check_metrics(stats, expected, names, unchecked=()):
+    """`names` are those that the loss must return, so that a missing one fails."""
+    assert stats.keys() == set(names.split())
+    for name in stats.keys() - set(unchecked):
         check(stats[name], expected[name])
 
 

@@ -39,6 +39,9 @@ def check_ranks_at_the_end():
     def wrap_and_count(ddp, *args, **options):
         wrap(ddp, *args, **options)
         ddp.register_comm_hook(None, counted)
+        grads = [p.grad for p in ddp.parameters() if p.grad is not None]
+        assert grads or isinstance(ddp.module, torch.nn.Linear)
+        assert len({g.untyped_storage().data_ptr() for g in grads}) <= 2  # its buffers, no copies
 
     def save_model(run):
         everything = torch.cat([x.flatten() for x in run.model.state_dict().values()])

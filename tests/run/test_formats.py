@@ -1,7 +1,8 @@
 """Checkpoints written by released versions must open and resume for ever. Never regenerate them.
 
 `tests/fixtures/format-1/NAME/` is a run of four steps, cut back to its checkpoint after two. Its
-log still holds the losses that a resumed run must reach.
+log still holds the losses that a resumed run must reach. `format-2` is the same, on format 1's
+model and data; its critic run had two ranks and sharded optimizers.
 """
 
 import json
@@ -14,12 +15,13 @@ from tests import running
 
 FIXTURES = running.ROOT / "tests/fixtures/format-1"
 RUNS = {script: {} for script in running.SCRIPTS} | {"ppo-lora": {"use_peft": True}}
+RUNS |= {"ppo_critic-2": {"use_peft": True, "lr_scheduler_type": "cosine"}}
 
 
 def command(name, **flags):
     """Relative paths, as the fixtures hold them."""
     script = name.split("-")[0]
-    flags |= {"reward_fn": "reward.py:reward"} if script == "ppo" else {}
+    flags |= {"reward_fn": "reward.py:reward"} if "ppo" in script else {}
     return script, running.command(
         script, "model", "pairs.jsonl", name, max_steps=4, save_steps=2, **RUNS[name], **flags
     )
@@ -27,25 +29,37 @@ def command(name, **flags):
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    shutil.copytree(FIXTURES.with_name("format-2"), tmp_path / "copy")
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy", dirs_exist_ok=True))
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_format_1_checkpoint_resumes(name, capsys):
-    want = running.steps(name)
-    running.call(*command(name, resume=True))
+@pytest.mark.parametrize("name, old", [(name, False) for name in RUNS] + [("ppo", True)])
+def test_a_checkpoint_resumes(name, old, capsys):
+    want, (script, words) = running.steps(name), command(name, resume=True)
+    running.call(running.FIRST_RELEASE / f"train_{script}.py" if old else script, words)
     assert f"resuming from {name}/checkpoint-2" in capsys.readouterr().out
     for row, expected in zip(running.steps(name), want, strict=True):
-        for key in {"loss", "grad_norm", "objective/kl", "objective/kl_coef"} & expected.keys():
+        for key in {
+            "loss",
+            "lr",
+            "grad_norm",
+            "objective/kl",
+            "objective/kl_coef",
+        } & expected.keys():
             assert row[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "reward"])
-def test_a_format_1_checkpoint_is_a_model(name, capsys):
+def test_a_checkpoint_is_a_model(name, capsys):
     running.call(
         "sample", ["--model_name", f"{name}/checkpoint-2", "--prompt", "a", "--max_new_tokens", 8]
     )
     assert capsys.readouterr().out.strip()
+
+
+def test_a_format_1_checkpoint_of_another_script_is_refused():
+    with pytest.raises(UserError, match="not made by this script"):
+        running.call("dpo", command("orpo", resume=True)[1])
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

@@ -25,7 +25,8 @@ METRICS = {
         qvalues/0/mean awac_weight/mean eval/loss""",
     "ppo": """env/reward_mean env/reward_std objective/kl objective/kl_coef objective/entropy
         ppo/loss/policy ppo/loss/value ppo/policy/approxkl ppo/policy/clipfrac ppo/policy/entropy
-        ppo/val/clipfrac ppo/val/var_explained response_length eval/reward""",
+        ppo/val/clipfrac ppo/val/var_explained response_length eval/reward
+        time/sampling time/scoring time/updates""",
 }
 
 

@@ -1,0 +1,118 @@
+"""Nothing is lost to an error, and nothing is resumed that has changed."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from rlhf.messages import UserError
+from rlhf.run.saving import decode, encode
+from tests import running, tiny
+from tests.running import FIRST_RELEASE
+
+REWARD = """import os
+from tests import tiny
+calls = []
+def reward(prompts, completions, **_):
+    calls.append(1)
+    if len(calls) == {call} and os.environ.get("RANK", "1") == "1":
+        raise ConnectionError("the judge is away")
+    return tiny.reward(prompts, completions)
+"""
+
+
+def reward_that_fails(tmp_path, call):
+    """In a file of its own, as a process imports each file once."""
+    path = tmp_path / f"reward_{len(os.listdir(tmp_path))}.py"
+    path.write_text(REWARD.format(call=call), encoding="utf-8")
+    return f"{path}:reward"
+
+
+@pytest.mark.parametrize("script, call, finished", [("sft", 2, 3), ("ppo", 4, 2), ("ppo", 5, 3)])
+@pytest.mark.parametrize("old", [False, True])
+def test_finished_steps_survive_a_failing_reward(train, tmp_path, script, call, finished, old):
+    out, flags = tmp_path / "out", {"reward_fn": reward_that_fails(tmp_path, call)}
+    failing = FIRST_RELEASE / f"train_{script}.py" if old else script
+    with pytest.raises(ConnectionError):
+        train(failing, out, **flags)
+    assert [path.name for path in out.glob("checkpoint-*")] == [f"checkpoint-{finished}"]
+    assert (out / "config.json").exists() == (finished == 3)
+    running.assert_identical(train(script, out, resume=True, **flags), train(script, **flags))
+
+
+def test_a_reward_that_fails_on_one_rank_lets_all_save(argv, train, tmp_path):
+    out, spec = tmp_path / "out", reward_that_fails(tmp_path, 4)
+    flags = {"reward_fn": spec, "shard_optimizer": True}
+    ranks = running.Ranks("ppo", argv("ppo", out, **flags), 2, tmp_path / "log")
+    assert ranks.wait() == [1, 1] and "the judge is away" in ranks.output
+    assert "saved 2 finished steps" in ranks.output
+    with open(spec.rpartition(":")[0], "w", encoding="utf-8") as file:
+        file.write(REWARD.format(call=0))
+    again = running.Ranks("ppo", argv("ppo", out, resume=True, **flags), 2, tmp_path / "again")
+    assert "the file of --reward_fn has changed" in again.succeed().output
+    running.assert_identical(out, train("ppo", ranks=2, **flags))
+
+
+def test_finished_steps_survive_any_error_in_a_script_and_its_mending(argv, train, tmp_path):
+    script = running.edited(
+        "sft", tmp_path, ("data.examples(step)", "[1 / (3 - step), data.examples(step)][1]")
+    )
+    ranks = running.Ranks(script, argv(script, tmp_path / "out"), 1, tmp_path / "log")
+    assert ranks.wait() == [1] and "ZeroDivisionError" in ranks.output
+    words = argv("sft", tmp_path / "out", resume=True)
+    output = running.Ranks("sft", words, 1, tmp_path / "again").succeed().output
+    assert "the script has changed" in output and "out/checkpoint-2" in output
+    running.assert_identical(tmp_path / "out", train("sft"))
+
+
+@pytest.mark.parametrize("call", [1, 2])  # in the first evaluation, and in the first step
+def test_an_overwritten_result_stays_until_a_step_is_taken(train, tmp_path, call):
+    folder = train("ppo", save_steps=3)
+    before = {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
+    with pytest.raises(ConnectionError):
+        train("ppo", folder, overwrite_output_dir=True, reward_fn=reward_that_fails(tmp_path, call))
+    assert before == {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
+    train("ppo", folder, overwrite_output_dir=True, seed=1, save_steps=0)
+    running.assert_identical(folder, train("ppo", seed=1))
+    assert not list(folder.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    "script, flag, labels",
+    [
+        ("ppo", "model_name_or_path", None),
+        ("ppo", "reward_model_name_or_path", ("score",)),
+        ("distill", "teacher_name_or_path", None),
+    ],
+)
+def test_a_replaced_model_is_refused(train, tmp_path, script, flag, labels):
+    model = tiny.save(tmp_path / "model", labels=labels)
+    folder = train(script, save_steps=3, **{flag: model})
+    net = tiny.model("gpt2", len(tiny.tokenizer()), labels)
+    (net.score if labels else net.transformer.ln_f).weight.data += 1e-3
+    net.save_pretrained(model)
+    with pytest.raises(UserError, match=f"--{flag} names has other weights"):
+        train(script, folder, resume=True, max_steps=4, **{flag: model})
+    tiny.save(model, labels=labels)  # new files, with the old weights
+    assert len(running.steps(train(script, folder, resume=True, max_steps=4, **{flag: model}))) == 4
+
+
+def test_another_script_on_the_same_data_is_refused_and_a_renamed_one_is_not(train, tmp_path):
+    flags = {"beta": 0.1, "lr_scheduler_type": "constant"}
+    folder = train("dpo", save_steps=3, **flags)
+    with pytest.raises(UserError, match="not made by this script"):
+        train("orpo", folder, resume=True, **flags)
+    renamed = shutil.copy(running.ROOT / "examples/train_dpo.py", tmp_path / "mine.py")
+    assert len(running.steps(train(renamed, folder, resume=True, max_steps=4, **flags))) == 4
+
+
+def test_a_state_comes_back_with_its_types():
+    plain = {"a": [1, (2.5, None)], "by_id": {3: "x", (1, 2): True}, "$tensor": float("inf")}
+    state = plain | {"t": [torch.arange(3), torch.ones(())], "n": np.eye(2), "f": np.float32(2)}
+    tensors = {}
+    back = decode(json.loads(json.dumps(encode(state, "it", tensors))), tensors.get)
+    torch.testing.assert_close(back.pop("t"), state["t"])
+    assert (back.pop("n") == np.eye(2)).all() and back == plain | {"f": 2}
