@@ -3,6 +3,7 @@
 import argparse
 import random
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,30 +34,25 @@ def compare(model: str, jobs: dict[str, tuple[int, ...]], repeats: int) -> list[
     device, vocabulary = policies[0].device, range(1, policies[0].vocab_size)
     stock = AutoModelForCausalLM.from_pretrained(model, dtype=policies[0].dtype).to(device)
     stock.generation_config.eos_token_id = None
-    for name, (count, samples, shortest, longest, new) in jobs.items():
-        distinct = [rng.choices(vocabulary, k=rng.randint(shortest, longest)) for _ in range(count)]
-        prompts, width = [p for p in distinct for _ in range(samples)], max(map(len, distinct))
+
+    def contenders(prompts: list[list[int]], new: int) -> dict[str, Callable[[], Any]]:
+        width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
         inputs = (tokenizer, prompts, [[i] for i in range(len(prompts))], Sampling(new, []))
         options = {"max_new_tokens": new, "do_sample": True, "top_k": 0, "pad_token_id": 0}
-        contenders = {
+        return {
             "ours": partial(generate, policies[0], *inputs),
             "LoRA": partial(generate, policies[1], *inputs),
             "generate": partial(stock.generate, ids, attention_mask=ids.ne(0).long(), **options),
         }
-        for contender in contenders.values() if device.type == "cpu" else ():
-            warm_up(contender)
-        seconds = common.race(contenders, repeats, warm_up=device.type != "cpu")
+
+    common.race(contenders([[1, 2]], 2), repeats=1)  # a CPU's warm-up, where a job takes a minute
+    for name, (count, samples, shortest, longest, new) in jobs.items():
+        distinct = [rng.choices(vocabulary, k=rng.randint(shortest, longest)) for _ in range(count)]
+        prompts = [prompt for prompt in distinct for _ in range(samples)]
+        seconds = common.race(contenders(prompts, new), repeats, warm_up=device.type != "cpu")
         rows.append([name, *seconds.values(), f"{seconds['generate'] / seconds['ours']:.2f}×"])
     return rows
-
-
-def warm_up(contender: partial) -> None:
-    """With two tokens of one prompt, as a whole job can take a CPU a minute."""
-    if contender.func is generate:
-        generate(*contender.args[:2], [[1, 2]], [[0]], Sampling(2, []))
-    else:
-        contender.func(contender.args[0][:1, -2:], max_new_tokens=2, pad_token_id=0)
 
 
 def main() -> None:

@@ -1,13 +1,15 @@
 """The jobs on which we meet the peers: our flags, the same rows for the peer, and the work done."""
 
+import json
 import sys
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks import common
 from benchmarks.common import DISTILGPT2, DTYPE, JUDGE, SMOL, write_rows
@@ -16,11 +18,12 @@ from rlhf.data import load_data
 from rlhf.flags import parse
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
-SENTIMENT = {  # peers/trl_ppo.py states the same in TRL's terms
+SENTIMENT = {
     "model_name_or_path": DISTILGPT2,
     **common.JUDGED,
     "batch_size": 32,
     "mini_batch_size": 16,
+    "ppo_epochs": 4,
     "max_new_tokens": 24,
     "learning_rate": 5e-5,
     "num_eval_prompts": 0,
@@ -51,16 +54,44 @@ def sentiment_prompts(imdb: str, work: Path) -> Path:
 
 
 def ppo_job(imdb: str, work: Path, steps: int, seed: int = 0, dtype: str = DTYPE) -> Job:
-    prompts = sentiment_prompts(imdb, work)
-    flags = SENTIMENT | {"train_file": prompts, "max_steps": steps}
+    flags = SENTIMENT | {"train_file": sentiment_prompts(imdb, work), "max_steps": steps}
     flags |= {"seed": seed, "torch_dtype": dtype}
-    python = common.peer_python("trl-0.9.6", work)
-    peer = [python, PEER_SCRIPTS / "trl_ppo.py", dtype, prompts, steps, seed]
-    (blocks, hidden, vocabulary), judge = matrix_sizes(DISTILGPT2), matrix_sizes(JUDGE)[0]
-    tokens, scored = 32 * 27.5, 32 * 23.5  # the means at the start of training
-    forward = 2 * (blocks * tokens + hidden * vocabulary * scored)
     # Decoding, the old policy and the reference; then four passes, forward and backward.
-    return Job("train_ppo", flags, peer, [(3 + 4 * 3) * forward + 2 * judge * tokens] * steps)
+    flops = rollout_flops(DISTILGPT2, 32 * 27.5, 32 * 23.5, 32 * 27.5, forwards=3 + 4 * 3)
+    return Job("train_ppo", flags, trl_ppo(flags, work), [flops] * steps)
+
+
+def trl_ppo(flags: dict[str, Any], work: Path) -> list[Any]:
+    python = common.peer_python("trl-0.9.6", work)
+    return [python, PEER_SCRIPTS / "trl_ppo.py", json.dumps(flags, default=str)]
+
+
+def rollout_flops(model: str, tokens: float, scored: float, judged: float, forwards: int) -> float:
+    (blocks, hidden, vocabulary), judge = matrix_sizes(model), matrix_sizes(JUDGE)[0]
+    return 2 * forwards * (blocks * tokens + hidden * vocabulary * scored) + 2 * judge * judged
+
+
+def long_job(name: str, imdb: str, work: Path, steps: int, dtype: str = DTYPE) -> Job:
+    """ppo-long or grpo: SmolLM2 continues 32 to 224 tokens of a review, with one pass of updates.
+
+    Every step has the same prompts, so both sides do equal work however they shuffle.
+    """
+    count, group, new = (2, 8, 64) if name == "grpo" else (8, 1, 128)
+    tokenizer, lengths = AutoTokenizer.from_pretrained(SMOL), np.linspace(32, 224, count, dtype=int)
+    reviews = (tokenizer.encode(row["text"], verbose=False) for row in common.read_rows(imdb))
+    pairs = zip((ids for ids in reviews if len(ids) > 400), lengths, strict=False)
+    prompts = [{"prompt": tokenizer.decode(ids[:length])} for ids, length in pairs]
+    flags = SENTIMENT | {"model_name_or_path": SMOL, "max_steps": steps, "torch_dtype": dtype}
+    flags |= {"train_file": write_rows(work / f"{name}_prompts.jsonl", prompts), "seed": 0}
+    flags |= {"batch_size": count, "mini_batch_size": count * group, "ppo_epochs": 1}
+    flags |= {"max_new_tokens": new, "learning_rate": 1e-6, "validation_split_percentage": 0}
+    scored, read = count * group * new, int(lengths.sum())
+    flops = [rollout_flops(SMOL, read + scored, scored, group * read + scored, 3 + 3)] * steps
+    if name == "ppo-long":
+        return Job("train_ppo", flags, trl_ppo(flags, work), flops)
+    flags |= {"group_size": group}
+    peer = [common.peer_python("trl-1.20", work), PEER_SCRIPTS / "trl_grpo.py"]
+    return Job("examples.train_grpo", flags, [*peer, json.dumps(flags, default=str)], flops)
 
 
 def offline_job(

@@ -4,6 +4,7 @@ import statistics
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 from benchmarks import common, jobs
+from rlhf import logprobs
 from rlhf.batch import Example, Sequence
 from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
-from rlhf.logprobs import Tiling, fused_logprobs, plain_logprobs
+from rlhf.logprobs import Tiling, fused_logprobs
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
 
@@ -67,19 +69,28 @@ def logprob_errors(name: str, texts: list[list[int]]) -> list[str]:
     return [f"{(logp - want).square().mean().sqrt():.3f}" for logp in found]
 
 
-def gradient_errors(name: str, texts: list[list[int]]) -> list[str]:
-    """The head's bf16 gradients from many small tiles, against fp32's: their slope and noise."""
+def rounding_errors(name: str, texts: list[list[int]]) -> list[str]:
+    """What rounding each tile's product to bf16, as a CPU must, does to the head's gradients.
+
+    A bias would move their slope on the unrounded gradients away from 1.
+    """
     policy = load(name, "float32")
     batch = policy.collate([Example([Sequence.join(ids[:1], ids[1:])]) for ids in texts])
     hidden, weight, bias = policy.projection(policy.hidden(batch).detach().requires_grad_())
-    inputs = (hidden, weight, bias, batch.targets)
     with torch.autocast(policy.device.type, torch.bfloat16):
-        half = fused_logprobs(*inputs, tiling=Tiling(rows=32)).logp
-    exact, cells = plain_logprobs(*inputs).logp, []
-    grads = [torch.autograd.grad(logp.mean(), (hidden, weight)) for logp in (half, exact)]
-    for got, want in zip(*grads, strict=True):
+        loss = fused_logprobs(hidden, weight, bias, batch.targets, tiling=Tiling(32)).logp.mean()
+    rounded, add, cells = (
+        torch.autograd.grad(loss, (hidden, weight), retain_graph=True),
+        logprobs.add_product,
+        [],
+    )
+    with patch.object(
+        logprobs, "add_product", lambda x, a, b, **k: add(x, a.float(), b.float(), **k)
+    ):
+        unrounded = torch.autograd.grad(loss, (hidden, weight))
+    for got, want in zip(rounded, unrounded, strict=True):
         got, want = got.double().flatten(), want.double().flatten()
-        cells += [f"{got @ want / (want @ want):.4f}", f"{(got - want).norm() / want.norm():.1%}"]
+        cells += [f"{got @ want / (want @ want):.5f}", f"{(got - want).norm() / want.norm():.2%}"]
     return cells
 
 
@@ -106,7 +117,7 @@ def main() -> None:
         common.row([name, *logprob_errors(name, texts[name])])
     common.table(["gradient", "hidden: slope", "error", "weight: slope", "error"], [])
     for name in MODELS[1:3]:
-        common.row([name, *gradient_errors(name, texts[name])])
+        common.row([name, *rounding_errors(name, texts[name])])
     if args.ppo_steps:
         header = ["PPO's means", "ratio", "clipped", "approx. KL", "KL from the start", "reward"]
         common.table(header, ppo_rows(args.imdb, args.work, args.ppo_steps))

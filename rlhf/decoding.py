@@ -99,8 +99,8 @@ class PackedDecoder(Decoder):
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:
         """Each distinct prompt is read once, and its keys go to all the places that share it."""
-        first, sharing = len(self.lengths), {}  # type: ignore[var-annotated]
-        for place, prompt in enumerate(prompts, first):
+        sharing: dict[tuple[int, ...], list[int]] = {}
+        for place, prompt in enumerate(prompts, len(self.lengths)):
             sharing.setdefault(tuple(prompt), []).append(place)
         chunks: list[dict[tuple[int, ...], list[int]]] = []
         for prompt, places in sharing.items():
@@ -142,7 +142,9 @@ class PackedDecoder(Decoder):
         """Its shapes follow from the arguments' alone, and it never waits for the device."""
         positions = self.positions[: len(tokens)]
         visible = torch.arange(length, device=tokens.device) <= positions[:, None]  # [B, length]
-        attention = StepAttention(self.cache, positions, visible)
+        mask = torch.where(visible, 0, -torch.inf).to(self.policy.dtype)[:, None, None]
+        places = torch.arange(len(tokens), device=tokens.device)
+        attention = StepAttention(self.cache, places, positions, mask)
         return self.policy.next_token(packed_inputs(tokens[:, None], positions[:, None], attention))
 
     def keep(self, order: list[int]) -> None:
@@ -178,24 +180,20 @@ class StepAttention:
     """Each sequence's new token joins the cache at its own position, and attends to all of it."""
 
     cache: dict[Any, list[Tensor]]
+    places: Tensor  # [B]
     positions: Tensor  # [B]
-    visible: Tensor  # [B, length]
+    mask: Tensor  # [B, 1, 1, length], added to the scores
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """q [B, heads, D], and k and v [B, kv heads, D] → [B, heads, D]"""
         if kernel := decode_kernel(q, v):
             return kernel(q, k, v, *self.cache[layer], self.positions, scale)
-        size, length = self.visible.shape
-        keys, values = (x[:size, :, :length] for x in self.cache[layer])
+        keys, values = (x[: len(q), :, : self.mask.shape[-1]] for x in self.cache[layer])
         for stored, x in ((keys, k), (values, v)):
             stored[self.places, :, self.positions] = x
         # Query heads that share a key head pose as several queries, so no key is repeated.
         q = q.unflatten(1, (k.shape[1], -1))
-        mask = self.visible[:, None, None]
-        return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale).flatten(1, 2)
-
-    def __post_init__(self) -> None:
-        self.places = torch.arange(len(self.positions), device=self.positions.device)
+        return F.scaled_dot_product_attention(q, keys, values, self.mask, scale=scale).flatten(1, 2)
 
 
 class GraphedDecoder(PackedDecoder):

@@ -78,6 +78,13 @@ for kernel, arch, (pointer, on) in itertools.product(both, (80, 90), variants):
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": 8})
     assert compiled.asm["cubin"] and f"sm_{arch}" in compiled.asm["ptx"]
     print("compiled")
+for arch in (80, 90):
+    types = ["*bf16"] * 5 + ["*i64", "*bf16", "fp32", "i32"] + ["constexpr"] * 5
+    constants = {"GROUP": 4, "D": 128, "GROUP_BLOCK": 16, "D_BLOCK": 128, "BLOCK": 64}
+    kernel = kernels.decode_kernel
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
+    assert triton.compile(source, target=GPUTarget("cuda", arch, 32)).asm["cubin"]
+    print("compiled")
 """
 
 
@@ -86,7 +93,7 @@ def test_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", COMPILE], env=environment, cwd=ROOT, capture_output=True, text=True
     )
-    assert done.stdout.count("compiled") == 8, done.stderr
+    assert done.stdout.count("compiled") == 10, done.stderr
 
 
 def compare_decode_attention(seed, dtype, device="cpu", longest=40):

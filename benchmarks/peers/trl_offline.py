@@ -17,7 +17,8 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 
 class Recorder(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, *names: str) -> None:
+        self.names = names
         self.rows: list[dict[str, float]] = []
         self.start = time.perf_counter()
 
@@ -25,7 +26,27 @@ class Recorder(TrainerCallback):
         if "loss" in logs:
             seconds, self.start = time.perf_counter() - self.start, time.perf_counter()
             row = {"step": len(self.rows) + 1, "step_time": seconds}
-            self.rows.append(row | {name: float(logs[name]) for name in ("loss", "grad_norm")})
+            self.rows.append(row | {name: float(logs[name]) for name in self.names})
+
+    def save(self, folder: Path) -> None:
+        lines = "".join(json.dumps(row) + "\n" for row in self.rows)
+        (folder / "metrics.jsonl").write_text(lines, encoding="utf-8")
+
+
+def settings(output: str, dtype: str, size: int, rate: float) -> dict[str, Any]:
+    return {
+        "output_dir": output,
+        "use_cpu": True,
+        "bf16": dtype == "bfloat16",
+        "activation_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "per_device_train_batch_size": size,
+        "learning_rate": rate,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
 
 
 def as_tokens(sequence: dict[str, Any]) -> dict[str, list[int]]:
@@ -52,36 +73,22 @@ def main(
     # With a BOS, TRL's ORPO would add one that inference does not.
     tokenizer = AutoTokenizer.from_pretrained(model, bos_token=None)
     tokenizer.pad_token = tokenizer.eos_token
-    settings = {
-        "output_dir": output,
-        "use_cpu": True,
-        "bf16": dtype == "bfloat16",
-        "activation_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "per_device_train_batch_size": int(size),
-        "train_sampling_strategy": "sequential",
-        "num_train_epochs": 1,
-        "learning_rate": float(rate),
-        "lr_scheduler_type": "constant",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-    }
+    options = settings(output, dtype, int(size), float(rate))
+    options |= {"train_sampling_strategy": "sequential", "num_train_epochs": 1}
     if name == "sft":
         rows: list[Any] = [as_tokens(sequence) for [sequence] in examples]
-        trainer, config = SFTTrainer, SFTConfig(padding_free=True, max_length=None, **settings)
+        trainer, config = SFTTrainer, SFTConfig(padding_free=True, max_length=None, **options)
     else:
         rows = [as_text(pair, tokenizer) for pair in examples]
         trainer, make = (ORPOTrainer, ORPOConfig) if name == "orpo" else (DPOTrainer, DPOConfig)
-        config = make(beta=0.25 if name == "orpo" else 0.1, max_length=2048, **settings)
+        config = make(beta=0.25 if name == "orpo" else 0.1, max_length=2048, **options)
     nets = {"model": AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)}
     if name == "dpo":
         nets["ref_model"] = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    recorder = Recorder()
+    recorder = Recorder("loss", "grad_norm")
     data = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     trainer(**nets, **data, args=config, callbacks=[recorder]).train()
-    lines = "".join(json.dumps(row) + "\n" for row in recorder.rows)
-    Path(output, "metrics.jsonl").write_text(lines, encoding="utf-8")
+    recorder.save(Path(output))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Linear layers as decoding wants them: cast once and not for every token, with LoRA merged."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,11 +19,12 @@ FEW_TOKENS = 64
 
 def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor) -> Tensor:
     """`center` was taken out of the weight, as `logprobs.center_of` explains."""
-    if x.is_cpu and weight.dtype == torch.float32 and 1 < x.numel() // x.shape[-1] <= FEW_TOKENS:
-        # A CPU copies its product's right side into a layout of its own: make that the small one.
-        y = (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    if weight.ndim == 3 and (tokens := x.numel() // x.shape[-1]) <= FEW_TOKENS:
+        # A CPU repacks the right side of a product, so we put the small matrix there.
+        y = torch.bmm(weight, x.reshape(tokens, -1).T.expand(len(weight), -1, -1))
+        y = y.permute(2, 0, 1).contiguous().view(*x.shape[:-1], -1)
         return y if bias is None else y.add_(bias)
-    y = F.linear(x, weight, bias)
+    y = F.linear(x, weight.flatten(0, -2), bias)
     return y if center is None else y + (x * center).sum(-1, keepdim=True)
 
 
@@ -61,6 +63,9 @@ def decoding_weights(policy: Policy) -> Iterator[None]:
             center = center_of(weight, dtype) if layer is head else None
             weight = rounded(weight, center, dtype)
             weight = weight.T if is_transposed(base) else weight
+            if weight.is_cpu and dtype == torch.float32:
+                # A block for each thread: one token's product would otherwise use only one.
+                weight = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
             bias = None if base.bias is None else base.bias.to(dtype)
             layer.forward = functools.partial(linear, weight, bias, center)
         with policy.autocast():
