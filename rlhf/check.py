@@ -34,6 +34,7 @@ SETTINGS = {"batch_size": 5, "mini_batch_size": 2, "max_steps": 4, "learning_rat
 SETTINGS |= {"max_train_samples": 11, "validation_split_percentage": 20, "num_eval_prompts": 3}
 SETTINGS |= {"max_new_tokens": 6, "warmup_steps": 0}
 STOP_AFTER, TIMEOUT = 2, 120  # steps, and seconds
+SLOW_IMPORTS = ["rlhf.run", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 SMALL = ["--micro_batch_tokens", "1"]
 CAUSES = {
     "two ranks": "a loss that lacks `* world_size()`, a count or statistic of one rank's share, a "
@@ -108,7 +109,7 @@ def as_rank(argv: list[str], environment: dict[str, str], log: Path, stop: bool)
 def train(argv: list[str], output: Path, ranks: int = 1, stop: bool = False) -> str | None:
     """Run the script as torchrun would. Returns what went wrong, if anything did."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform != "linux" else "forkserver")
-    context.set_forkserver_preload(["rlhf.run", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(SLOW_IMPORTS)
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     argv, processes = [*argv, "--output_dir", str(output)], {}

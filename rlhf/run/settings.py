@@ -69,7 +69,7 @@ def fingerprint(source: Source) -> int | None:
         if not where or not (found := source.file(config, where)):
             continue
         folder = Path(found).parent
-        files = sorted(folder.glob("*.safetensors"))
+        files = sorted(folder.glob("*model*.safetensors"))
         for path in files:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)

@@ -130,6 +130,14 @@ def test_float16_scales_small_gradients_and_backs_off_from_large_ones(train, tmp
     assert half[-1]["grad_norm"] == pytest.approx(full[-1]["grad_norm"], rel=0.02)
 
 
+def test_ranks_overflow_float16_together(train, tmp_path):
+    edit = ("scale(loss", "scale(float(1 + 1e4 * (os.environ['RANK'] == '1')) * loss")
+    script = running.edited("sft", tmp_path, edit, ("import math", "import math, os"))
+    flags = {"torch_dtype": "float16", "max_steps": 20, "shard_optimizer": True}
+    last = running.steps(train(script, ranks=2, **flags))[-1]
+    assert 10 < last["skipped_steps"] < 20 and last["grad_norm"] > 0
+
+
 def test_float16_without_a_scaler_is_refused(train, tmp_path):
     unkept = running.edited("sft", tmp_path, (", scaler=scaler", ""))
     for script in (unkept, running.FIRST_RELEASE / "train_sft.py"):
