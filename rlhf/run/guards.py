@@ -1,6 +1,9 @@
 """Checks for the mistakes that would otherwise leave a run wrong in silence."""
 
+import math
+import warnings
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,20 +20,46 @@ def few_values(x: Tensor) -> Tensor:
     return x.detach().flatten()[:: max(x.numel() // 64, 1)]
 
 
+@dataclass
+class Counts:
+    """Of a run's updates, under their names in state.json."""
+
+    updates: int = 0  # taken, by the first optimizer that is kept
+    skipped: int = 0
+    not_finite: int = 0  # of those skipped, not counting the overflows that loss scaling expects
+    bad_in_a_row: int = 0
+
+    def skip(self, loss: float, grad_norm: float, loss_scale: float) -> None:
+        self.skipped += 1
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # here it is right
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            return
+        if math.isfinite(loss) and loss_scale > 1:
+            notice("skipped an update that overflowed float16; the loss scale is now lower")
+            return
+        notice(f"skipped an update with loss {loss:.4g} and gradient norm {grad_norm:.4g}")
+        self.not_finite += 1
+        self.bad_in_a_row += 1
+
+    @property
+    def all_skipped(self) -> bool:
+        return self.skipped > 0 == self.updates
+
+
 class Watch:
     """Sees every optimizer of the process step, and compares what they train across the ranks."""
 
-    def __init__(self, kept: dict[str, Any], names: dict[Any, str]) -> None:
+    def __init__(self, kept: dict[str, Any], names: dict[Any, str], counts: Counts) -> None:
         self.kept, self.names = kept, names  # the run's, which grow with each `keep`
-        self.updates = 0  # of the first optimizer that is kept
-        self.stepped = False  # whether any kept one has, since the run last cleared this
+        self.counts = counts
         self.unkept: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.gradients: dict[str, Tensor] = {}
 
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
         kept = [x for x in self.kept.values() if isinstance(x, Optimizer)]
-        self.updates += optimizer in kept[:1]
-        self.stepped |= optimizer in kept
+        if optimizer in kept:
+            self.counts.updates += optimizer is kept[0]
+            self.counts.bad_in_a_row = 0
         if optimizer in kept and optimizer is not local_part(optimizer):
             # A sharded optimizer sends every rank the same weights, whatever their gradients.
             for p in parameters_of(optimizer):

@@ -40,8 +40,8 @@ class Optimizer:
         self.lr, self.grad_norm = args.learning_rate, 0.0
         self.summed = False  # whether the gradients already hold every rank's share
 
-    skipped = property(lambda self: self.run.skipped)
-    bad_in_a_row = property(lambda self: 0 if self.run.watch.stepped else self.run.bad_in_a_row)
+    skipped = property(lambda self: self.run.counts.skipped)
+    bad_in_a_row = property(lambda self: self.run.counts.bad_in_a_row)
 
     def sum_bucket(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         self.summed = True

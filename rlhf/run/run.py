@@ -1,13 +1,12 @@
 """`Run`: the output folder, the step counter, logs and checkpoints. The loop is the script's."""
 
-import math
 import shlex
 import statistics
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,7 +27,7 @@ from rlhf.pretrained.source import CARD, Source, read_json, write_json
 from rlhf.run import distributed, settings
 from rlhf.run.distributed import gather, gather_results, on_main_rank, rank
 from rlhf.run.folder import STATE, Folder
-from rlhf.run.guards import Watch
+from rlhf.run.guards import Counts, Watch
 from rlhf.run.legacy import FirstRelease
 from rlhf.run.log import Log
 from rlhf.run.optimizer import local_part
@@ -47,7 +46,7 @@ class Run(FirstRelease):
         self.total_steps = data.total_steps
         self.step = self.finished_step = self.saved_step = self.first_step = 0
         self.evaluated_step = -1
-        self.skipped = self.not_finite = self.bad_in_a_row = 0  # counts of updates
+        self.counts = Counts()
         self.seconds: dict[str, float] = {}  # of this step's parts
         self.stop_request = StopRequest()
         self.logger = Log() if is_main_rank() else None
@@ -126,7 +125,7 @@ class Run(FirstRelease):
             raise UserError("run.keep needs the model to save. Give the policy in its first call.")
         args, data, earlier = self.args, self.data, self.earlier
         self.model, self.saver = model, Saver(args, data, self.folder, model)
-        self.watch = Watch(self.saver.kept, self.saver.names)
+        self.watch = Watch(self.saver.kept, self.saver.names, self.counts)
         models = on_main_rank(lambda: settings.fingerprints(args, data))
         settings.check_models(earlier, models)
         self.identity = settings.identity(args, data) | {"models": models}
@@ -145,9 +144,8 @@ class Run(FirstRelease):
             say(f"resuming from {self.checkpoint}")
             self.step = self.finished_step = self.saved_step = self.first_step = earlier["step"]
             self.evaluated_step = earlier.get("evaluated_step", self.step)
-            self.skipped, self.bad_in_a_row = earlier["skipped"], earlier["bad_in_a_row"]
-            self.not_finite = earlier.get("not_finite", 0)
-            self.watch.updates = earlier.get("updates", self.step)
+            stored = {"updates": self.step, "not_finite": 0} | earlier  # format 1 lacks these two
+            vars(self.counts).update({name: stored[name] for name in vars(self.counts)})
 
     def open_logs(self) -> None:
         """Rank 0's: put this run in the place of whatever the folder held."""
@@ -185,7 +183,7 @@ class Run(FirstRelease):
                 rng = np.random.RandomState([self.args.seed, self.step, rank()])
                 torch.manual_seed(rng.randint(2**31 - 1))
                 self.started, self.seconds = time.perf_counter(), {}
-                self.updates_before = self.watch.updates
+                self.updates_before = self.counts.updates
                 self.set_first_release_lr()
                 yield self.step
                 self.finished_step = self.step
@@ -208,22 +206,12 @@ class Run(FirstRelease):
 
     def count_skipped(self, loss: float, grad_norm: float) -> None:
         """Record an update that the script did not take. Too many that are not finite stop it."""
-        self.skipped += 1
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # here it is right
-        if math.isfinite(loss) and math.isfinite(grad_norm):
-            return
-        if math.isfinite(loss) and any(scaler.get_scale() > 1 for scaler in self.scalers()):
-            notice("skipped an update that overflowed float16; the loss scale is now lower")
-            return
-        notice(f"skipped an update with loss {loss:.4g} and gradient norm {grad_norm:.4g}")
-        self.not_finite += 1
-        self.bad_in_a_row = 1 if self.watch.stepped else self.bad_in_a_row + 1
-        self.watch.stepped = False
-        if self.bad_in_a_row >= MAX_BAD_UPDATES:
+        self.counts.skip(loss, grad_norm, max((x.get_scale() for x in self.scalers()), default=1))
+        if self.counts.bad_in_a_row >= MAX_BAD_UPDATES:
             self.diverged(f"{MAX_BAD_UPDATES} updates in a row")
 
     def diverged(self, updates: str) -> NoReturn:
-        self.save_after_error(final=False)
+        self.save_after_error()
         raise UserError(
             f"{updates} were not finite. Lower --learning_rate, or try --torch_dtype float32."
         )
@@ -242,9 +230,12 @@ class Run(FirstRelease):
             torch.accelerator.synchronize()  # or the optimizer's time would go to the next step
         if not self.logger:
             return
-        own = {"skipped_steps": self.skipped, "step_time": time.perf_counter() - self.started}
+        own = {
+            "skipped_steps": self.counts.skipped,
+            "step_time": time.perf_counter() - self.started,
+        }
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
-        if self.watch.updates or not self.skipped:
+        if not self.counts.all_skipped:
             self.open_logs()
         self.logger.metrics(self.step, row | self.first_release_lr() | self.seconds | own)
         shown = {name: f"{row[name]:.3g}" for name in self.show if name in row}
@@ -293,26 +284,19 @@ class Run(FirstRelease):
         on_main_rank(self.open_logs)
         if self.logger:
             self.logger.sync()  # the logs on disk must reach at least as far as the checkpoint
-        progress = {
-            "step": step,
-            "evaluated_step": self.evaluated_step,
-            "updates": self.watch.updates,
-            "skipped": self.skipped,
-            "not_finite": self.not_finite,
-            "bad_in_a_row": 0 if self.watch.stepped else self.bad_in_a_row,
-        }
+        progress = {"step": step, "evaluated_step": self.evaluated_step} | asdict(self.counts)
         self.saver.checkpoint(self.identity | progress, limit)
 
-    def save_after_error(self, final: bool = True) -> None:
+    def save_after_error(self) -> None:
         """Save the steps that are finished and, if that is all of them, the final model."""
-        step = self.finished_step
-        if step <= self.saved_step or (self.skipped and not self.watch.updates):
+        step, counts = self.finished_step, self.counts
+        if step <= self.saved_step or counts.all_skipped:
             return
         try:
             self.write_checkpoint(step, limit=None)
-            if final and step == self.total_steps and self.not_finite <= self.watch.updates:
+            if step == self.total_steps and counts.not_finite <= counts.updates:
                 on_main_rank(self.saver.final_model)
-            part_way = step < self.step and self.watch.updates > self.updates_before
+            part_way = step < self.step and counts.updates > self.updates_before
             also = ", and some updates of the next, which will be repeated" * part_way
             notice(f"saved {step} finished steps{also}. To go on:\n{self.resume_command()}")
         except Exception as error:  # reported here, so that the first error is the one raised
@@ -330,10 +314,11 @@ class Run(FirstRelease):
 
     def save_model(self) -> None:
         """Write the final model, show what changed, and end the run."""
+        counts = self.counts
+        of_all = f"of {counts.skipped + counts.updates} updates"
         try:
-            if self.not_finite > self.watch.updates:
-                self.diverged(f"{self.not_finite} of {self.skipped + self.watch.updates} updates")
-            active_runs.clear()
+            if counts.not_finite > counts.updates:
+                self.diverged(f"{counts.not_finite} {of_all}")
             self.watch.check()
             on_main_rank(self.open_logs)
             on_main_rank(self.saver.final_model)
@@ -342,8 +327,8 @@ class Run(FirstRelease):
             self.stop_request.stop_listening()
         if self.logger:
             self.logger.summary()
-        if self.skipped:
-            notice(f"{self.skipped} of {self.skipped + self.watch.updates} updates were skipped")
+        if counts.skipped:
+            notice(f"{counts.skipped} {of_all} were skipped")
         say(f"\nsaved to {self.folder.path}")
         self.close()
 
