@@ -56,6 +56,10 @@ class Optimizer:
                     p.grad /= world_size()
             self.summed = False
 
+    def follow_schedule(self) -> None:
+        factor = warmup_and_decay(self.args, self.run.total_steps)(self.run.step - 1)
+        self.lr = self.args.learning_rate * factor
+
     def clip_grad_norm(self) -> float:
         limit = self.args.max_grad_norm or math.inf
         self.grad_norm = nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
@@ -109,14 +113,6 @@ class FirstRelease:
         self: Any, examples: list[Example], compute: Callable[[Batch], list[Tensor]]
     ) -> Tensor:
         return per_token(self.model, examples, self.args.micro_batch_tokens, compute)
-
-    def set_first_release_lr(self: Any) -> None:
-        if self.optimizer:
-            factor = warmup_and_decay(self.args, self.total_steps)(self.step - 1)
-            self.optimizer.lr = self.args.learning_rate * factor
-
-    def first_release_lr(self) -> dict[str, float]:
-        return {"lr": self.optimizer.lr} if self.optimizer else {}
 
 
 class Sampler(PolicySampler):

@@ -184,7 +184,8 @@ class Run(FirstRelease):
                 torch.manual_seed(rng.randint(2**31 - 1))
                 self.started, self.seconds = time.perf_counter(), {}
                 self.updates_before = self.counts.updates
-                self.set_first_release_lr()
+                if self.optimizer:  # only in a script of the first release
+                    self.optimizer.follow_schedule()
                 yield self.step
                 self.finished_step = self.step
                 if self.step == self.first_step + 1:
@@ -237,7 +238,9 @@ class Run(FirstRelease):
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
         if not self.counts.all_skipped:
             self.open_logs()
-        self.logger.metrics(self.step, row | self.first_release_lr() | self.seconds | own)
+        if self.optimizer:
+            row["lr"] = self.optimizer.lr
+        self.logger.metrics(self.step, row | self.seconds | own)
         shown = {name: f"{row[name]:.3g}" for name in self.show if name in row}
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update()
