@@ -40,22 +40,23 @@ class Cutter:
     is_chat: bool  # false for strings used as typed, which have no headers to spare
 
     def clip(self, value: Any) -> Any:
-        """Drop the middle of any text so long that no cut can keep it, before it is tokenized."""
+        """Drop the middle of any text or list too long for a cut to keep, before tokenizing."""
         if isinstance(value, dict):
             return {key: self.clip(x) for key, x in value.items()}
-        if isinstance(value, list):
-            return [self.clip(x) for x in value]
-        size = 8 * self.max_length + 1024  # characters to keep at each end; it doubles if too few
+        if isinstance(value, list):  # an item takes a token at least
+            n = self.max_length
+            return [self.clip(x) for x in value[:n] + value[n:][-n:]]
+        size = 8 * self.max_length + 4096  # characters to keep at each end; it doubles if too few
         while isinstance(value, str) and len(value) > 2 * size:
             ends = value[:size], value[-size:]
-            if all(len(self.template.encode(end)) > self.max_length + 64 for end in ends):
+            if all(len(self.template.encode(end)) > self.max_length + 256 for end in ends):
                 return ("</think>" if "</think>" in value[size:-size] else "").join(ends)
             size *= 2
         return value
 
     def fit(self, turns: list[Turn], build: Build, trains_turns: bool = True) -> Item:
         """Drop the oldest exchanges, then cut the prompt, then the answers, until the row fits."""
-        self.template.written.clear()
+        self.template.written, self.template.tools = [], self.clip(self.template.tools)
         kept, sequences = self.drop_oldest(turns, lambda kept: build(self.clip(kept)))
         notes = self.template.left_out(clipped := self.clip(kept))
         excess = max(len(sequence.ids) for sequence in sequences) - self.max_length

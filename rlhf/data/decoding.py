@@ -31,8 +31,10 @@ def guess(sample: bytes) -> str | None:
     if (best := matches.best()) is None:
         return None
     # A few accents fit many code pages about equally well, and 1252 is by far the commonest.
-    close = [match for match in matches if match.coherence > best.coherence - 0.07]
-    return "cp1252" if any("cp1252" in m.could_be_from_charset for m in close) else best.encoding
+    # The Turkish one ranks first only on the evidence of its own letters.
+    close = [m for m in matches if m.coherence > best.coherence - 0.07]
+    is_western = any("cp1252" in m.could_be_from_charset for m in close)
+    return "cp1252" if is_western and best.encoding != "cp1254" else best.encoding
 
 
 def find_encoding(path: Path, given: str | None = None) -> str:
@@ -48,8 +50,9 @@ def find_encoding(path: Path, given: str | None = None) -> str:
             n_good += len(text) - len(text.encode("ascii", "ignore")) - len(bad)
             if not sample:
                 line += text.count("\n", 0, text.find(bad[0]) if bad else None)
-            if bad and not sample:  # only lines with such bytes say anything about a code page
-                lines = filter(NOT_UTF_8.search, (text + file.readline(CHUNK)).split("\n"))
+            if bad and not sample:  # the guess reads a few pages, so they must hold such bytes
+                lines = (text + file.readline(CHUNK)).split("\n")
+                lines = lines if len(text) < 2500 else [*filter(NOT_UTF_8.search, lines)]
                 sample = "\n".join(lines).encode("utf-8", "surrogateescape")
     if not (sample := start if is_wide else sample):
         return "utf-8-sig"

@@ -4,6 +4,7 @@ import functools
 import glob
 import hashlib
 import importlib.util
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -101,8 +102,9 @@ def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
     if splits and suffixes <= set(formats.SUFFIXES) - {".parquet"}:
         return splits
     # Left to itself, the library's CSV reader turns 007 into 7 and NA into None.
-    texts = ["instruction", *(name for names in SPELLINGS.values() for name in names)]
-    options = {"converters": dict.fromkeys(texts, str)} if builder.name == "csv" else {}
+    texts = dict.fromkeys(["instruction", *itertools.chain(*SPELLINGS.values())], str)
+    as_text = {"converters": texts, "keep_default_na": False, "na_values": [""]}
+    options = as_text if builder.name == "csv" else {}
     return datasets.load_dataset(name, config, cache_dir=cache_dir, **options)
 
 

@@ -22,7 +22,7 @@ TOOL = {"name": "T7", "description": "", "parameters": {"type": "object", "prope
 NO_REASONING, SEAM = "\ue000H7", "\ue000P7"  # placeholders, which are taken out again
 OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought)\w*)>(\s*)\Z")
 OWN_KEYS = ("role", "tool_calls", "tool_call_id", "instruction", "input", "train")
-MAX_CHARACTERS = 2**22  # tokenized at once, as the tokenizer needs 200 bytes for each
+MAX_CHARACTERS = 2**20  # tokenized at once, as the tokenizer needs 200 bytes for each
 
 
 def holds(text: str, part: str) -> bool:

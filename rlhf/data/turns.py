@@ -80,8 +80,8 @@ class Fields(dict[str, Any]):
     def take_marks(self) -> str:
         """The mark that excludes this from training, or "". A weight such as 0.5 is left unused."""
         excluded_by = ""
-        for mark in SPELLINGS["train"] + SPELLINGS["masked"]:
-            if mark in self and (value := TRUTH.get(str(self[mark]).strip().lower())) is not None:
+        for mark in [key for key in self if key in SPELLINGS["train"] + SPELLINGS["masked"]]:
+            if (value := TRUTH.get(str(self[mark]).strip().lower())) is not None:
                 del self[mark]
                 excluded_by = mark if value == (mark in SPELLINGS["masked"]) else excluded_by
         return excluded_by

@@ -1,3 +1,6 @@
+from pathlib import Path
+
+from benchmarks.templates import tokenizer_for
 from rlhf.data.layouts import Columns, recognise
 from rlhf.data.preview import marked
 from rlhf.data.setup import make_encoder
@@ -28,3 +31,12 @@ def shown(enc, row, kind="answers"):
     """The text of each sequence that the row gives, with trained spans marked."""
     items = getattr(enc, kind)(record(row))
     return [marked(s, enc.chat.tokenizer) for item in items for s in item.example.sequences]
+
+
+def template(name):
+    return (Path(__file__).parent / f"templates/{name}.jinja").read_text(encoding="utf-8")
+
+
+def like(name, **lengths):
+    """An encoder with one of `templates/`, whose markers are special tokens."""
+    return encoder(tok=tokenizer_for(template(name)), **lengths)

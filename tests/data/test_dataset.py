@@ -1,11 +1,17 @@
-import datasets
+import hashlib
+import json
+import re
+import sys
+
 import pytest
 
 from rlhf.data import load_data, store
+from rlhf.data.prompts import prompt_encoder, prompt_from_turns
 from rlhf.flags import GenerativeFlags, parse
 from rlhf.messages import UserError
 from tests import tiny
-from tests.data.helpers import chat
+from tests.data.helpers import chat, template
+from tests.running import ROOT
 
 ROWS = [{"prompt": f"q{i}", "completion": f" a{i}"} for i in range(7)]
 
@@ -19,11 +25,16 @@ def load(saved):
     return run
 
 
+@pytest.fixture
+def datasets():
+    return pytest.importorskip("datasets")
+
+
 def texts(data, examples):
     return [data.tokenizer.decode(e.sequences[0].ids, skip_special_tokens=True) for e in examples]
 
 
-def test_every_source_gives_the_same_tokens(load, tmp_path):
+def test_every_source_gives_the_same_tokens(load, tmp_path, datasets):
     whole = tiny.write(tmp_path / "hub/train.jsonl", ROWS)
     tiny.write(tmp_path / "parts/a.jsonl", ROWS[:3])
     tiny.write(tmp_path / "parts/deep/b.json", ROWS[3:])
@@ -52,7 +63,7 @@ def test_every_source_gives_the_same_tokens(load, tmp_path):
     }
 
 
-def test_a_data_set_brings_its_config_and_its_own_test_split(load, tmp_path):
+def test_a_data_set_brings_its_config_and_its_own_test_split(load, tmp_path, datasets):
     tiny.write(tmp_path / "x/a.jsonl", ROWS[:5])
     tiny.write(tmp_path / "x/b.jsonl", ROWS[5:])
     splits = "[{split: train, path: x/a.jsonl}, {split: test, path: x/b.jsonl}]"
@@ -149,16 +160,115 @@ def test_equal_rewards_are_refused(load, tmp_path):
         load("--train_file", path, "--rename_columns", "label=reward", kind="rewarded")
 
 
-def test_a_data_set_folder_keeps_text_as_text(load, tmp_path):
+def test_a_data_set_folder_keeps_text_as_text(load, tmp_path, datasets):
     (tmp_path / "train.csv").write_text("prompt,completion\nNA,007\n", encoding="utf-8")
     data = load("--dataset_name", tmp_path)
     assert texts(data, data.examples(1)) == ["NA007"]
 
 
-def test_a_saved_data_set_gives_its_test_split_for_validation(load, tmp_path):
+def test_a_saved_data_set_gives_its_test_split_for_validation(load, tmp_path, datasets):
     splits = {"train": ROWS[:6], "test": ROWS[6:]}
     datasets.DatasetDict(
         {k: datasets.Dataset.from_list(v) for k, v in splits.items()}
     ).save_to_disk(tmp_path)
     data = load("--train_file", tmp_path, "--validation_file", tmp_path)
     assert texts(data, data.held_out()) == ["q6 a6"]
+
+
+def test_a_hub_table_keeps_text_as_text(load, tmp_path, monkeypatch, datasets):
+    """A local folder stands in for the hub, under a name that is no folder."""
+    (tmp_path / "train.csv").write_text("prompt,completion\nNA,007\nnull,1.50\n", encoding="utf-8")
+    for name in ("load_dataset", "load_dataset_builder"):
+        real = getattr(datasets, name)
+        monkeypatch.setattr(datasets, name, lambda _, *a, f=real, **k: f(str(tmp_path), *a, **k))
+    data = load("--dataset_name", "someone/table")
+    assert sorted(texts(data, data.examples(1))) == ["NA007", "null1.50"]
+
+
+def test_text_files_need_no_optional_package(load, tmp_path, monkeypatch):
+    path = tiny.write(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "a.parquet").touch()
+    load("--train_file", path)  # transformers looks for its own optional packages only once
+    for package in ("datasets", "pyarrow", "charset_normalizer"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert len(load("--train_file", path, "--max_length", 99).train) == 7
+    with pytest.raises(UserError, match="someone/rows.*pip install datasets"):
+        load("--dataset_name", "someone/rows")
+    with pytest.raises(UserError, match="a.parquet.*pip install pyarrow"):
+        load("--train_file", tmp_path / "a.parquet")
+
+
+def test_unused_columns_are_counted_once_over_all_chunks(load, tmp_path, capsys):
+    rows = [ROWS[0] | {"note": "x" * (i % 3), "reward": i} for i in range(600)]
+    path = tiny.write(tmp_path / "a.jsonl", rows)
+    for kind, want in [
+        ("answers", ["400 .* row 2 .* note", "600 .* reward"]),
+        ("rewarded", ["note"]),
+    ]:
+        data = load("--train_file", path, kind=kind)
+        lines = sorted(line for line in capsys.readouterr().out.splitlines() if "unused" in line)
+        assert all(re.search(*pair) for pair in zip(want, lines, strict=True))
+    assert data.train_rewards().tolist() == list(range(600))
+
+
+def test_a_tool_use_template_serves_rows_with_tools_and_is_kept(load, tmp_path):
+    tok = tiny.tokenizer()
+    tok.chat_template = own = {"default": template("plain"), "tool_use": template("lists_tools")}
+    rows = [{"messages": chat("a", "b"), "tools": tools} for tools in ([], [{"name": "find"}])]
+    model, path = tiny.save(tmp_path / "model", tok=tok), tiny.write(tmp_path / "a.jsonl", rows)
+    data = load("--train_file", path, model=model)
+    starts = [text.partition("<|im_end|>")[0] for text in texts(data, data.examples(1))]
+    assert sorted(starts) == ["<|im_start|>tools: find ", "<|im_start|>user: a"]
+    data.tokenizer.save_pretrained(tmp_path / "export")
+    assert type(tok).from_pretrained(tmp_path / "export").chat_template == own
+
+
+def test_template_kwargs_come_from_the_row_the_flag_or_the_saved_model(load, tmp_path):
+    tok = tiny.tokenizer()
+    tok.chat_template = template("thinks_and_calls")
+    rows = [{"prompt": "a"}, {"prompt": "b", "chat_template_kwargs": '{"enable_thinking": true}'}]
+    model, path = tiny.save(tmp_path / "model", tok=tok), tiny.write(tmp_path / "a.jsonl", rows)
+    words = ["--train_file", path, "--template_name", "model", "--chat_template_kwargs"]
+    data = load(*words, '{"enable_thinking": false}', kind="prompts", model=model)
+    assert [p.text.endswith("<think></think>") for p in data.eval_prompts] == [True, False]
+
+    (tmp_path / "model/rlhf.json").write_text(json.dumps(data.card), encoding="utf-8")
+    encoder = prompt_encoder(parse(GenerativeFlags, ["--model_name", model, "--train_file", path]))
+    assert prompt_from_turns(chat("a"), encoder).ids == data.eval_prompts[0].ids
+    for wrong in ("enable_thinking=false", "[1]"):
+        with pytest.raises(UserError, match="--chat_template_kwargs .* is not a JSON object"):
+            load(*words, wrong, model=model)
+    with pytest.raises(UserError, match="no chat template"):
+        load("--train_file", path, "--template_name", "model")
+
+
+FIRST_RELEASE = {
+    "answers": "ca9d9634282674f1",
+    "pairs": "a2bcb0669dd34f04",
+    "rewarded": "080586664aeeaf2f",
+    "prompts": "897081e9c539e036",
+    "reward_pairs": "15c6671591f6588c",
+}
+
+
+@pytest.mark.parametrize("kind", FIRST_RELEASE)
+def test_rows_that_were_right_keep_the_fingerprint_of_the_first_release(load, tmp_path, kind):
+    """Checkpoints hold it. These are what the first release gave: never regenerate them."""
+    n = 3 if kind == "reward_pairs" else 600  # there the row is a chat, whose cut lost its header
+    call = {"from": "function_call", "value": '{"name": "f", "arguments": {"a": 1}}'}
+    rows = [
+        {"prompt": " dog" * n, "chosen": " yes" * n, "rejected": " no", "Level": 1.5},
+        {"chosen": chat("a", "b", "c", "d"), "rejected": chat("a", "b", "c", "e"), "prompt": "a"},
+        {"instruction": "I", "input": "X", "Output": "O", "system": "S", "reward": "0,5"},
+        {"messages": chat(*map(str, range(99)), system="S"), "reward": 2, "id": {"a": None}},
+        {
+            "conversations": [*chat("a"), call, {"from": "observation", "value": "2"}],
+            "tools": "[{}]",
+        },
+        {"text": "the cat sat", "label": 0},
+    ]
+    words = ["--train_file", tiny.write(tmp_path / "a.jsonl", rows), "--max_length", 512]
+    words += ["--reward_fn", f"{tiny.__file__}:reward"]
+    words += ["--tokenizer_name_or_path", ROOT / "tests/fixtures/format-1/model"]
+    data = load(*words, kind=kind)
+    assert hashlib.sha256(data.fingerprint.encode()).hexdigest()[:16] == FIRST_RELEASE[kind]

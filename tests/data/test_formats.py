@@ -2,12 +2,11 @@ import csv
 import gzip
 import io
 import json
+import re
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from rlhf.data import formats
+from rlhf.data import decoding, formats
 from rlhf.data.layouts import Columns, reward_of
 from rlhf.data.sources import from_files
 from rlhf.messages import UserError
@@ -85,9 +84,13 @@ def test_json_rows_may_span_reads(tmp_path, monkeypatch, text, chunk):
     assert meaning(tmp_path / "a.json") == WANT
 
 
-def test_parquet_text_and_a_single_column(tmp_path):
+def test_parquet(tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     assert meaning(tmp_path / "a.parquet") == WANT
+
+
+def test_text_and_a_single_column(tmp_path):
     (tmp_path / "a.txt").write_text("one\u2028still one\n\ntwo\n", encoding="utf-8")
     assert read(tmp_path / "a.txt") == [{"text": "one\u2028still one"}, {"text": "two"}]
     (tmp_path / "a.csv").write_text('prompt\nwell, then\n"a\nb"\n', encoding="utf-8")
@@ -132,3 +135,40 @@ def test_an_enormous_row_is_refused(tmp_path, name, form):
     (tmp_path / name).write_text(form % ("x" * (formats.MAX_ROW_CHARACTERS + 1)), encoding="utf-8")
     with pytest.raises(UserError, match="a row is over 16,777,216 characters"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("padding", [0, 40_000], ids=["alone", "after-much-ascii"])
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("cp1252", "Où est la bibliothèque ? Très près d'ici, à côté."),
+        ("cp1252", "Não sei onde fica São Paulo, a informação está errada."),
+        ("cp1252", "Perché è così? Più tardi, in città."),
+        ("cp1250", "Zażółć gęślą jaźń. Wczoraj kupiłem świeży chleb, masło oraz żółty ser."),
+        ("cp1254", "Türkiye'nin başkenti Ankara'dır. Yarın sabah erken kalkacağım."),
+        ("cp1251", "Где ты живёшь? Я живу в Москве и читаю книгу."),
+        ("gb18030", "你好，今天天气怎么样？今天天气很好，我们去公园吧。"),
+        ("cp932", "こんにちは、今日の天気はどうですか。"),
+    ],
+)
+def test_a_windows_code_page_is_read_and_named(tmp_path, capsys, encoding, text, padding):
+    (tmp_path / "a.txt").write_text("A line of plain ASCII text.\n" * padding + text, encoding)
+    assert read(tmp_path / "a.txt")[-1] == {"text": text}
+    assert re.search(
+        f"read as {encoding}: .*{re.escape(text[:20])}.*--encoding",
+        capsys.readouterr().err.replace("\\'", "'"),
+    )
+
+
+def test_utf_8_is_never_read_as_anything_else(tmp_path, capsys):
+    text = "x" * (decoding.CHUNK - 1) + "é Ã©"  # a character that spans two reads, and a look-alike
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    rows = from_files(str(tmp_path), Columns({}).is_known, encoding="cp1250").read()
+    assert [row for _, row in rows] == [{"text": text}] and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["no-such", "ascii", "base64"])
+def test_an_encoding_that_does_not_serve_is_refused(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("café", "cp1252")
+    with pytest.raises(UserError, match="cannot decode .*a.txt.*--encoding"):
+        list(from_files(str(tmp_path), Columns({}).is_known, encoding=encoding).read())

@@ -131,3 +131,91 @@ def test_an_ambiguous_reward_stops_the_run():
 
 def test_a_blank_system_cell_does_not_change_the_form():
     assert len({record({"prompt": "Q", "answer": "A", "system": s}).form for s in ("", "S")}) == 1
+
+
+@pytest.mark.parametrize(
+    "row, want",
+    [
+        ({"Context": "C", "question": "Q", "answer": "A"}, chat("C\n\nQ", "A")),
+        ({"prompt": "C Q", "context": "C", "question": "Q", "answer": "A"}, chat("C Q", "A")),
+        ({"prompt": "Q", "input": "I", "completion": "A"}, chat("Q\n\nI", "A")),
+        ({"instruction": "I", "question": "Q", "output": "A"}, chat("I\n\nQ", "A")),
+        ({"problem": "Q", "solution": "A"}, chat("Q", "A")),
+        ({"system_prompt": "S", "question": "Q", "response": "A"}, chat("Q", "A", system="S")),
+        ({"history": chat("a", "b"), "query": "Q", "response": "A"}, chat("a", "b", "Q", "A")),
+        ({"messages": chat("Q"), "completion": "A"}, chat("Q", "A")),
+        ({"conversation": [{"human": "Q", "assistant": "A"}]}, chat("Q", "A")),
+        (
+            {"system": "S", "messages": chat("Q", system="T")},
+            chat(system="S") + chat("Q", system="T"),
+        ),
+    ],
+)
+def test_what_belongs_to_the_prompt_goes_into_it(row, want):
+    assert [{key: turn[key] for key in ("role", "content")} for turn in record(row).turns] == want
+
+
+def test_a_reward_function_still_receives_a_column_that_joins_the_prompt():
+    got = record(
+        {"Context": "C", "question": "Q", "functions": '[{"name": "f"}]', "id": 0, "x": ""}
+    )
+    assert got.tools == [{"name": "f"}] and got.unused == ["id"]
+    assert list(got.columns) == ["Context", "functions", "id", "x"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"query": "Well?", "history": [["Hi", "Hello"]], "response": "Yes"},
+        {"prompt": HH, "completion": "Yes"},
+        {"messages": HISTORY, "response": "Yes"},
+        {"prompt": HISTORY, "completion": [YES]},
+    ],
+)
+def test_all_before_a_completion_is_one_prompt(row):
+    assert shown(encoder("hh"), row) == [HH + "⟦ Yes</s>⟧"]
+    assert shown(encoder("hh"), row, "prompts") == [HH]
+
+
+def test_a_prompt_may_end_in_a_tool_result():
+    turns = [*chat("Q"), {"role": "tool_call", "content": '{"name": "f"}'}]
+    [text] = shown(encoder("hh"), {"prompt": [*turns, {"role": "tool", "content": 7}]}, "prompts")
+    assert text.endswith('{"name": "f", "arguments": {}}\n\nHuman: 7\n\nAssistant:')
+
+
+def test_both_sides_of_a_pair_continue_a_prefill():
+    row = {"prompt": chat("Q", "It is"), "chosen": " so", "rejected": [YES | {"content": " not"}]}
+    start = "\n\nHuman: Q\n\nAssistant: It is"
+    assert shown(encoder("hh"), row, "pairs") == [start + "⟦ so</s>⟧", start + "⟦ not</s>⟧"]
+
+
+def test_parts_and_consecutive_calls_make_one_turn():
+    call = '{"name": "f", "arguments": {"a": null}}'
+    parts = [("reasoning", "R"), ("text", "T"), ("tool_call", call), ("tool_call", call)]
+    as_parts = [{"role": "assistant", "content": [{"type": t, "value": v} for t, v in parts]}]
+    as_messages = [{"role": "assistant", "content": "T", "reasoning": "R"}]
+    as_messages += [{"role": "tool_call", "content": call}] * 2
+    calls = [{"type": "function", "function": json.loads(call)}] * 2
+    want = {"role": "assistant", "content": "T", "reasoning_content": "R", "tool_calls": calls}
+    assert [record({"messages": m}).turns for m in (as_parts, as_messages)] == [[want]] * 2
+
+
+@pytest.mark.parametrize(
+    "row, excluded_by, unused",
+    [
+        ({"prompt": "Q", "completion": "A", "label": "FALSE"}, "label", []),
+        ({"prompt": "Q", "completion": "A", "label": True}, "", []),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "", ["label"]),
+        ({"text": "A dull film.", "label": False}, "", ["label"]),
+        ({"messages": chat("Q", "A"), "kto_tag": False}, "kto_tag", []),
+        ({"messages": chat("Q", "A"), "weight": 0.0}, "weight", []),
+        ({"messages": chat("Q", "A"), "weight": 0.5}, "", ["weight"]),
+    ],
+)
+def test_only_a_plain_mark_excludes_a_row(row, excluded_by, unused):
+    assert (record(row).excluded_by, record(row).unused) == (excluded_by, unused)
+
+
+def test_a_long_shared_text_without_spaces_takes_no_regular_expression():
+    shared = "a " + "x" * 2_000_000  # hours, for a search that starts again at each character
+    assert record({"chosen": shared + " y", "rejected": shared + " z"}).turns == chat(shared)

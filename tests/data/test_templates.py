@@ -1,11 +1,17 @@
+from pathlib import Path
+
 import pytest
 
+from benchmarks import templates as sweep
+from rlhf.data.layouts import Skip
+from rlhf.data.templates import Template
 from rlhf.messages import UserError
 from tests import tiny
-from tests.data.helpers import chat, encoder, shown, with_template
+from tests.data.helpers import chat, encoder, like, record, shown, template, with_template
 
 PREAMBLE = "Below is an instruction that describes a task%s. Write a response that appropriately completes the request.\n\n"  # noqa: E501
 TURNS = "{%% for m in messages %%}%s[{{ m.role }}]%s</s>{%% endfor %%}{%% if add_generation_prompt %%}[assistant]%s{%% endif %%}"  # noqa: E501
+TEMPLATES = sorted(Path(__file__).parent.glob("templates/*.jinja"))
 TOOL_ROW = {
     "tools": '[{"name": "add"}]',
     "conversations": [
@@ -142,3 +148,89 @@ def test_there_is_at_most_one_bos(has_bos, row):
         for kind in ("answers", "prompts"):
             [text] = shown(enc, row, kind)
             assert text.count("<s>") == text.startswith("<s>") == has_bos
+
+
+@pytest.mark.parametrize("kind", sweep.ROWS)
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_every_kind_of_row_under_every_kind_of_template(path, kind):
+    keeps_reasoning = (
+        "thinks_and_calls",
+        "channels",
+        "half_thought",
+        "opens_thought",
+        "takes_parts",
+    )
+    is_lost = kind == "reasoning in a key" and path.stem not in keeps_reasoning
+    assert sweep.verdict(template(path.stem), *sweep.ROWS[kind]) == sweep.VERDICTS[is_lost]
+
+
+@pytest.mark.parametrize(
+    "method, fault",
+    [
+        ("split", lambda pair: (pair[0] + " ", pair[1])),
+        ("split", lambda pair: (pair[0], pair[1].removesuffix("<|im_end|>"))),
+        ("split", lambda pair: (pair[0], pair[1].replace("SAY", ""))),
+        ("left_out", lambda notes: set()),
+    ],
+)
+def test_the_sweep_finds_faults(monkeypatch, method, fault):
+    right = getattr(Template, method)
+    monkeypatch.setattr(Template, method, lambda *args: fault(right(*args)))
+    assert sweep.verdict(template("plain"), *sweep.ROWS["reasoning in a key"]) == "wrong"
+
+
+@pytest.mark.parametrize(
+    "name, answer, want",
+    [
+        ("opens_thought", {}, "<think>⟦</think>b</s>⟧"),
+        ("opens_thought", {"reasoning": "r"}, "<think>⟦r</think>b</s>⟧"),
+        ("opens_thought", {"content": "r</think> b"}, "<think>⟦r</think> b</s>⟧"),
+        ("half_thought", {}, "<|mind|>⟦<|speak|>b</s>⟧"),
+        ("half_thought", {"thinking": "r"}, "<|mind|>⟦r<|speak|>b</s>⟧"),
+        ("half_thought", {"content": "<think>r</think>b"}, "<|mind|>⟦r<|speak|>b</s>⟧"),
+        ("closes_thought", {}, "<|mind|><|speak|>⟦b<|done|>⟧"),
+        ("thinks_and_calls", {"content": "<think>r</think>b"}, ": ⟦<think>r</think>b<|im_end|>⟧"),
+        ("takes_parts", {"reasoning": "r"}, "<|assistant|>⟦r<|part|>b<|part|><|done|>⟧"),
+    ],
+)
+def test_an_answer_continues_the_generation_prompt(name, answer, want):
+    question, plain = chat("a", "b")
+    [text] = shown(like(name), {"messages": [question, plain | answer]})
+    assert text.endswith(want)
+
+
+@pytest.mark.parametrize(
+    "name, prefill, want",
+    [
+        ("opens_thought", "So ", "<think></think>So "),
+        ("opens_thought", "<think>Let me", "<think>Let me"),
+        ("thinks_and_calls", "<think>Let me", "assistant: <think>Let me"),
+    ],
+)
+def test_sampling_goes_on_from_a_prefill(name, prefill, want):
+    enc = like(name)
+    prompt = enc.as_prompt(enc.last_prompt(record({"prompt": chat("a", prefill)})))
+    assert prompt.text.endswith(want) and (prompt.prefill, prompt.reference) == (prefill, None)
+
+
+def test_ids_that_a_template_refuses_are_replaced_and_results_keep_their_calls():
+    calls = [{"id": f"call_{name}_long", "name": name} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}_long", "content": n} for n in "gf"]
+    messages = [*chat("a"), {"role": "assistant", "tool_calls": calls}, *results, chat("", "b")[1]]
+    [text] = shown(like("checks_ids"), {"messages": messages})
+    assert '[CALL]call00002 {"name": "g"' in text and "call00002 g[/DONE][DONE]call00001 f" in text
+    with pytest.raises(Skip, match="only one tool call"):
+        shown(like("channels"), {"messages": messages})
+
+
+def test_a_later_system_turn_stays_where_it_is_if_the_template_has_room():
+    row = {"messages": chat("a", "b") + chat("c", "d", system="S")}
+    assert "<|im_start|>system: S<|im_end|><|im_start|>user: c" in shown(like("plain"), row)[-1]
+    assert "<|start|>user: S\n\nc<|end|>" in shown(like("channels"), row)[-1]
+
+
+def test_a_message_key_is_named_unless_the_template_shows_it():
+    row = record({"messages": [{"role": "user", "content": "a", "name": "Ann"}, chat("", "b")[1]]})
+    assert not with_template(TURNS % ("{{ m.name }}", "{{ m.content }}", "")).answers(row)[0].notes
+    [note] = like("plain").answers(row)[0].notes
+    assert "message key name" in note

@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 
 import pytest
 
@@ -7,7 +8,7 @@ from rlhf.data import Prompt
 from rlhf.data.layouts import Skip
 from rlhf.data.scoring import RewardEncoder
 from tests import tiny
-from tests.data.helpers import chat, encoder, record, shown
+from tests.data.helpers import chat, encoder, like, record, shown
 
 PIECES = [*tiny.WORDS, " ", " ", "\n", "\n\n", ".", "{{", "\\"]
 
@@ -147,3 +148,66 @@ def test_a_chat_reward_model_reads_a_transcript_as_turns():
     reader, text = RewardEncoder(encoder("hh"), "chat"), "\n\nHuman: a\n\nAssistant:"
     example = reader.completion(Prompt([], text, chat(text)), " b")
     assert tiny.tokenizer().decode(example.sequences[0].ids) == text + " b</s>"
+
+
+@pytest.mark.parametrize("kind", ["answers", "pairs", "prompts", "chat", "text"])
+@pytest.mark.parametrize("template", ["auto", "hh"])
+def test_a_huge_row_is_not_tokenized_whole(monkeypatch, template, kind):
+    def ids(repeats):
+        enc = encoder(template, tok, max_length=400)
+        read = RewardEncoder(enc, kind).pairs if kind in ("chat", "text") else getattr(enc, kind)
+        row = {"prompt": "a" + " dog" * repeats + " sat", "chosen": " yes" * repeats}
+        [item] = read(record(row | {"rejected": " no" * repeats}))
+        return [(s.ids, s.is_answer) for s in item.example.sequences], item.was_cut, item.notes
+
+    tok, sizes = tiny.tokenizer(), []
+    encode = tok.encode
+    monkeypatch.setattr(
+        tok, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k)
+    )
+    assert ids(1_000_000) == ids(1000) and sum(sizes) < 1_000_000  # of 11 million characters
+
+
+def test_a_long_text_of_long_tokens_loses_nothing_if_it_fits():
+    tok = tiny.tokenizer()
+    tok.add_tokens(["-" * 250])
+    row = {"prompt": "-" * 12_500, "completion": " ok"}
+    assert shown(encoder(tok=tok, max_length=64), row) == ["-" * 12_500 + "⟦ ok</s>⟧"]
+
+
+def test_a_cut_takes_from_the_longest_text():
+    row = {"instruction": " cat sat", "input": " dog" * 99 + " ran"}
+    [text] = shown(encoder("hh", max_prompt_length=20), row, "prompts")
+    assert re.fullmatch(r"\n\nHuman:  cat sat\n\n( dog)+ ran\n\nAssistant:", text)
+    turns = [*chat(" cat sat"), {"role": "tool", "content": " dog" * 99 + " ran"}]
+    [text] = shown(encoder("hh", max_prompt_length=20), {"prompt": turns}, "prompts")
+    assert re.fullmatch(r"\n\nHuman:  cat sat\n\nHuman: ( dog)+ ran\n\nAssistant:", text)
+
+
+def test_every_system_turn_outlasts_the_oldest_exchanges():
+    row = {"messages": chat(" dog" * 99, "a", system="S") + chat("b", "c", system="T")}
+    assert shown(encoder("hh", max_length=40), row) == ["ST\n\nHuman: b\n\nAssistant:⟦ c</s>⟧"]
+
+
+def test_a_long_system_text_does_not_squeeze_out_the_question():
+    row = {"messages": chat(" cat sat", " yes" * 99, system=" dog" * 40)}
+    [text] = shown(encoder("hh", max_length=64), row)
+    assert text.startswith(" dog" * 40 + "\n\nHuman:  cat sat\n\nAssistant:⟦  yes")
+
+
+@pytest.mark.parametrize("form", ["chat", "text", "pair"])
+def test_a_reward_model_scores_a_sample_as_it_was_trained(form):
+    enc = like("thinks_and_calls")
+    row = {"prompt": chat("Q", "It is", system="S"), "tools": [{"name": "find"}]}
+    pair = record(row | {"chosen": " so", "rejected": " not"})
+    reader = RewardEncoder(enc, form)
+    trained = reader.pairs(pair)[0].example.sequences[0]
+    [scored] = reader.completion(enc.as_prompt(enc.last_prompt(pair)), " so").sequences
+    text = enc.chat.tokenizer.decode(scored.ids, skip_special_tokens=True)
+    assert scored.ids == trained.ids and re.search('"find".*system: S.*Q.*It is so', text)
+
+
+def test_a_sample_is_scored_even_if_its_system_text_does_not_fit():
+    reader = RewardEncoder(encoder("hh", max_length=16), "chat")
+    [scored] = reader.completion(Prompt([], "", chat("a", system=" dog" * 50)), "ok").sequences
+    assert len(scored.ids) == 16 and tiny.tokenizer().decode(scored.ids).endswith(" ok</s>")
