@@ -151,7 +151,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     fit_lengths(args, position_limit(config, tokenizer), trains_on_samples=kind == "prompts")
-    native, kwargs = native_form(rows, columns), template_kwargs(args)
+    native, kwargs = native_form(rows, columns), template_kwargs(args, source)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
     encoder = make_encoder(tokenizer, args.template_name, native, *lengths, kwargs)
     encoder.reward_column = columns.reward
@@ -194,7 +194,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
 
     chat = store.report.chat > 0 and args.template_name != "none"
     card["chat"] = chat or encoder.wrap_strings or card.get("reward_input") == "chat"
-    if card["chat"] and encoder.chat.tool_source == encoder.chat.source:  # else both are its own
+    # The tokenizer's own may be several templates, one for tools, so it is left as it is.
+    if card["chat"] and not (tokenizer.chat_template and args.template_name in ("auto", "model")):
         tokenizer.chat_template = encoder.chat.source
     data = Data(args, kind, encoder, card, store, train, eval_store, held)
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:

@@ -39,10 +39,10 @@ class Record:
     turns: list[Turn]  # the whole conversation or, for a pair, only its prompt
     form: str  # "text", "strings", or the template that suits it if the tokenizer has none
     pair: list[Turn] = field(default_factory=list)  # chosen, rejected
-    n_prompt: int = 0  # the turns that the row gives as one prompt; 0 in a plain conversation
     tools: list[Any] = field(default_factory=list)
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's own
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    n_prompt: int = 0  # the turns that the row gives as one prompt; 0 in a plain conversation
     unused: list[str] = field(default_factory=list)  # columns that hold something and were not read
     excluded_by: str = ""  # the column that marks the row as not for training
 
@@ -176,7 +176,7 @@ def pair_record(row: Fields, names: str) -> Record:
         if all(text.startswith(start) and text != start for text in texts):
             better["content"], worse["content"] = (text[len(start) :] for text in texts)
         prompt = turns_of(start, "user")
-    return Record(prompt + history, form, pair, len(prompt + history))
+    return Record(prompt + history, form, pair, n_prompt=len(prompt + history))
 
 
 def answered_record(row: Fields) -> Record:
@@ -229,9 +229,10 @@ def add_extras(record: Record, row: Fields) -> None:
         context = row.take_texts(SPELLINGS["context"], "".join(t["content"] for t in record.turns))
         questions[-1]["content"] = "\n\n".join([*context, questions[-1]["content"]])
     if record.is_conversation:
-        system = {"role": "system", "content": text_of(row.take("system"))}
-        if system["content"].strip() and system not in record.turns:
-            record.turns.insert(0, system)
+        system = text_of(row.take("system"))
+        said = [turn["content"].strip() for turn in record.turns if turn["role"] == "system"]
+        if system.strip() not in ["", *said]:
+            record.turns.insert(0, {"role": "system", "content": system})
             record.n_prompt += bool(record.n_prompt)
         record.tools = row.take_json("tools") or []
     kwargs = structured(row.pop("chat_template_kwargs", None) or {})

@@ -22,7 +22,7 @@ def prompt_encoder(args: ModelFlags) -> Encoder:
         if name not in args.given:
             setattr(args, name, value)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
-    kwargs = card.get("chat_template_kwargs", {}) | template_kwargs(args)
+    kwargs = template_kwargs(args, source)
     encoder = make_encoder(tokenizer, args.template_name, None, *lengths, kwargs)
     if args.template_name == "auto":
         encoder.wrap_strings = card.get("chat", bool(tokenizer.chat_template))

@@ -11,6 +11,7 @@ from rlhf.data.templates import Template
 from rlhf.data.tokens import Encoder
 from rlhf.flags.groups import ModelFlags, SamplingFlags
 from rlhf.messages import UserError, notice
+from rlhf.pretrained.source import Source
 
 
 def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -> None:
@@ -60,9 +61,11 @@ def native_form(rows: Rows, columns: Columns) -> str | None:
     return None
 
 
-def template_kwargs(args: ModelFlags) -> dict[str, Any]:
+def template_kwargs(args: ModelFlags, source: Source) -> dict[str, Any]:
+    """Those that the model was trained with here, and over them those of the flag."""
+    saved = source.card().get("chat_template_kwargs", {})
     try:
-        return {**json.loads(args.chat_template_kwargs or "{}")}
+        return {**saved, **json.loads(args.chat_template_kwargs or "{}")}
     except (ValueError, TypeError):
         raise UserError(
             f"--chat_template_kwargs {args.chat_template_kwargs} is not a JSON object. "
