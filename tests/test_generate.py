@@ -169,7 +169,7 @@ def test_reused_places_and_steps_ahead_change_no_sample(saved, monkeypatch, fami
     alone = [
         sample(policy, [p], sampling, seeds=[s])[0] for p, s in zip(prompts, seeds, strict=True)
     ]
-    monkeypatch.setattr("rlhf.decoding.PREFILL_TOKENS", 15)
+    monkeypatch.setattr("rlhf.decoding.PREFILL_TOKENS", {"cpu": 15})
     monkeypatch.setattr("rlhf.generate.STEPS_AHEAD", {"cpu": rng.choice([1, 3, 8])})
     size = rng.randint(2, 9)
     assert generate(policy, TOKENIZER, prompts, seeds, sampling, batch_size=size) == alone
