@@ -3,8 +3,7 @@
 sources → formats (decoding) → layouts (turns) → templates (named, rewrites) → tokens or scoring
 (cuts) → store → dataset
 
-Public are the names below, `sources`, `layouts.Columns` and the functions of `prompts`. The rest is
-internal.
+All is internal but the names below, `sources`, `layouts.Columns` and those of `prompts`.
 """
 
 from rlhf.data.dataset import Data, load_data

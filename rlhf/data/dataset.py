@@ -166,13 +166,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         job = Job(columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    templates = (
-        encoder.typed.source,
-        encoder.chat.source,
-        encoder.chat.tool_source,
-        encoder.wrap_strings,
-    )
-    reading = (kind, card, columns, lengths, job.has_reward_fn)
+    templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
+    reading = (kind, card, columns, lengths, encoder.wrap_strings, job.has_reward_fn)
     settings = str([reading, templates, tokenizer.special_tokens_map, vocabulary])
     where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
 
@@ -226,9 +221,8 @@ def advise(args: TrainingFlags, kind: Kind, report: Report, tokenizer: Any) -> N
 def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sources.Rows | None]:
     name, held, known = args.train_file or args.dataset_name or "", None, columns.is_known
     if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
-        rows, held = sources.from_dataset(
-            name, args.dataset_config_name, args.cache_dir, known, args.encoding
-        )
+        config = args.dataset_config_name
+        rows, held = sources.from_dataset(name, config, args.cache_dir, known, args.encoding)
     else:
         rows = sources.from_files(name, known, encoding=args.encoding)
     if args.validation_file:

@@ -88,7 +88,5 @@ def make_encoder(
     else:
         sources = template_source(tokenizer, (native or "vicuna") if name == "auto" else name), ""
     typed = Template(tokenizer, template_source(tokenizer, "none"), "", kwargs)
-    wrap_strings = name not in ("auto", "none")
-    return Encoder(
-        typed, Template(tokenizer, *sources, kwargs), wrap_strings, max_length, max_prompt_length
-    )
+    chat, wrap_strings = Template(tokenizer, *sources, kwargs), name not in ("auto", "none")
+    return Encoder(typed, chat, wrap_strings, max_length, max_prompt_length)

@@ -116,7 +116,7 @@ def from_dataset(
     encoding: str | None = None,
 ) -> tuple[Rows, Rows | None]:
     """A data set's training split, and its own held-out split if it has one."""
-    require("datasets", f"the data set {name}, unlike plain files as --train_file,")
+    require("datasets", f"unlike a plain --train_file, the data set {name}")
     try:
         splits = load_splits(name, config, cache_dir)
     except Exception as error:  # the library raises many kinds, which share no base

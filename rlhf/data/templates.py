@@ -21,7 +21,7 @@ USER, ANSWER = {"role": "user", "content": "Q7?"}, {"role": "assistant", "conten
 TOOL = {"name": "T7", "description": "", "parameters": {"type": "object", "properties": {}}}
 NO_REASONING, SEAM = "\ue000H7", "\ue000P7"  # placeholders, which are taken out again
 OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought)\w*)>(\s*)\Z")
-OWN_KEYS = ("role", "tool_calls", "tool_call_id", "instruction", "input", "train")
+OWN_KEYS = ("role", "tool_call_id", "instruction", "input", "train")  # shape a turn, add no text
 MAX_CHARACTERS = 2**20  # tokenized at once, as the tokenizer needs 200 bytes for each
 
 
@@ -36,14 +36,10 @@ def holds(text: str, part: str) -> bool:
 
 class Template:
     def __init__(
-        self,
-        tokenizer: Any,
-        source: str,
-        tool_source: str = "",
-        kwargs: dict[str, Any] | None = None,
+        self, tokenizer: Any, source: str, tool_source: str = "", kwargs: Any = ()
     ) -> None:
         """`tool_source` serves rows that define tools; `kwargs` are the template's variables."""
-        self.tokenizer, self.kwargs = tokenizer, kwargs or {}
+        self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
         self.source, self.tool_source = source, tool_source or source
         self.tools: list[Any] = []  # of the current row
         self.written: list[str] = []  # every text made of that row
@@ -62,9 +58,8 @@ class Template:
         self.has_system = "S7" in probe({"role": "system", "content": "S7"}, USER)
         self.has_tools, call = "T7" in probe(USER, tools=[TOOL]), probe_calls("call00001")
         self.has_calls, self.takes_any_id = "C7" in call, "C7" in probe_calls("1")
-        self.has_parallel_calls = probe_calls("call00001", "call00002").count("C7") > call.count(
-            "C7"
-        )
+        two_calls = probe_calls("call00001", "call00002")
+        self.has_parallel_calls = two_calls.count("C7") > call.count("C7")
         try:
             whole = self.apply([USER, ANSWER], [], False)
             longer = self.apply([USER, ANSWER, USER], [], True)
@@ -209,6 +204,11 @@ class Template:
                 if not holds(text, value):
                     what = "reasoning" if "reason" in key or "</think>" in value else "text"
                     notes.add(f"the template has no place for some {role} {what}")
+            elif key == "tool_calls":
+                calls = [call["function"] for call in value]
+                said = [x for call in calls for x in (call["name"], *call["arguments"].values())]
+                if not all(holds(text, x) for x in said if isinstance(x, str)):
+                    notes.add("the template has no place for some tool call")
             elif key not in OWN_KEYS and (role, key) != ("tool", "name"):
                 is_read = key in source and (not isinstance(value, str) or holds(text, value))
                 notes |= set() if is_read else {f"the template does not read the message key {key}"}

@@ -234,3 +234,13 @@ def test_a_message_key_is_named_unless_the_template_shows_it():
     assert not with_template(TURNS % ("{{ m.name }}", "{{ m.content }}", "")).answers(row)[0].notes
     [note] = like("plain").answers(row)[0].notes
     assert "message key name" in note
+
+
+def test_a_call_that_the_template_leaves_out_is_counted():
+    offer = "{{ tools | tojson }}"
+    enc = with_template(offer + TURNS % ("", "{{ m.content or m.tool_calls | tojson }}", ""))
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"city": "Oslo"}}]}
+    for text, n_notes in [("", 0), ("I will look.", 1)]:
+        row = {"messages": [*chat("a"), call | {"content": text}], "tools": [{"name": "f"}]}
+        notes = enc.answers(record(row))[0].notes
+        assert len(notes) == n_notes and all("tool call" in note for note in notes)
