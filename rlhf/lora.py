@@ -30,6 +30,15 @@ class LoRA(nn.Module):
         self.lora_B = nn.Linear(rank, n_out, bias=False).to(base.weight.device)
         nn.init.zeros_(self.lora_B.weight)
 
+    @property
+    def weight(self) -> Tensor:
+        """The frozen weight, as in peft: some models look at a layer's weight to learn its type."""
+        return self.base.weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.base.bias
+
     def down(self, x: Tensor) -> Tensor:
         # Models here stay in eval(); a pass is a training pass when it records gradients.
         return self.scale * self.lora_A(F.dropout(x, self.dropout, torch.is_grad_enabled()))

@@ -1,6 +1,7 @@
 """A transformers language model, as a function from a `Batch` to flat log-probs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from rlhf.logprobs import Transform, fused_logprobs, head_logits, plain_logprobs
 from rlhf.lora import LoRA, is_linear
 
 
+def backbone_of(net: Any) -> Any:
+    """The model without its head. Where `base_model` fails, it is the one child that is a model."""
+    children = [child for child in net.children() if hasattr(child, "base_model")]
+    return children[0] if net.base_model is net and len(children) == 1 else net.base_model
+
+
 class Backbone(nn.Module):
     """What a policy, a critic and a reward model have in common: hidden states for a batch."""
 
@@ -21,8 +28,9 @@ class Backbone(nn.Module):
         self.net = net.eval()  # the model's own dropout is off in every loss
         self.heads: Any = None
         self.dtype = dtype  # of the arithmetic; weights that train stay in fp32
-        self.packed = False  # until `probe.py` has shown that packing is exact
-        self.window = math.inf  # tokens beyond which it is not, as with a sliding window
+        self.packed = False  # whether sequences share one row; set once `probe.py` shows it exact
+        self.window = math.inf  # longer sequences are padded, as a sliding window requires
+        self.batch_limit = math.inf  # longer sequences run one at a time
 
     @property
     def device(self) -> torch.device:
@@ -56,8 +64,27 @@ class Backbone(nn.Module):
         """[N, H]: the last hidden states that predict the scored tokens."""
         batch = self.unpack_if_needed(batch)
         with self.autocast():
-            states = self.net.base_model(**self.inputs(batch)).last_hidden_state
-        return states.flatten(0, 1).index_select(0, batch.rows)
+            return self.read_at(self.last_states, self.inputs(batch), batch.rows)[0]
+
+    def last_states(self, inputs: dict[str, Any]) -> tuple[Tensor]:
+        return (backbone_of(self.net)(**inputs).last_hidden_state,)
+
+    def read_at(
+        self, forward: Callable[..., tuple[Tensor, ...]], inputs: dict[str, Any], at: Tensor | None
+    ) -> list[Tensor]:
+        """The outputs [B, L, ·] of `forward` at positions `at` of the B·L, or at each row's end."""
+        ids = inputs["input_ids"]
+        if at is None:
+            return [x[:, -1] for x in forward(inputs)]
+        if "packing" in inputs or ids.shape[1] <= self.batch_limit or not len(at):
+            return [x.flatten(0, 1).index_select(0, at) for x in forward(inputs)]
+        # LongRoPE, for one, picks its frequencies by the batch's width. So run each sequence alone.
+        parts, width = [], ids.shape[1]
+        for i in (at // width).unique().tolist():
+            own = at[at // width == i] % width
+            outputs = forward(inputs | {"input_ids": ids[i : i + 1, : own.max() + 1]})
+            parts.append([x[0, own] for x in outputs])
+        return [torch.cat(part) for part in zip(*parts, strict=True)]
 
 
 Trunk = Backbone  # the first release's name
@@ -93,7 +120,7 @@ class Policy(Backbone):
         self.transform: Transform | None = None  # None: only the model can make its logits
         self.decoders: dict[type, bool] = {}  # whether each is exact, tried at its first use
         head = net.get_output_embeddings()
-        self.vocab_size, self.hidden_size = getattr(head, "base", head).weight.shape
+        self.vocab_size, self.hidden_size = head.weight.shape
 
     def forward(
         self, batch: Batch, temperature: float = 1.0, entropy: bool = False, *, logits: bool = False
@@ -103,8 +130,7 @@ class Policy(Backbone):
         with self.autocast():
             if self.transform is None:
                 batch = self.unpack_if_needed(batch)
-                z, hidden = self.own_forward(self.inputs(batch))
-                z, hidden = z.flatten(0, 1)[batch.rows], hidden.flatten(0, 1)[batch.rows]
+                z, hidden = self.read_at(self.own_forward, self.inputs(batch), batch.rows)
                 z = Transform(temperature=temperature)(z)
             else:
                 hidden = self.hidden(batch)
@@ -134,14 +160,10 @@ class Policy(Backbone):
 
         `at` [B] names other positions, counted through all the sequences.
         """
-
-        def pick(x: Tensor) -> Tensor:
-            return x[:, -1] if at is None else x.flatten(0, 1)[at]
-
         if self.transform is None:
-            logits, hidden = self.own_forward(inputs)
-            return pick(logits).float(), pick(hidden)
-        hidden = pick(self.net.base_model(**inputs).last_hidden_state)
+            logits, hidden = self.read_at(self.own_forward, inputs, at)
+            return logits.float(), hidden
+        [hidden] = self.read_at(self.last_states, inputs, at)
         return self.transform(self.net.get_output_embeddings()(hidden)), hidden
 
 

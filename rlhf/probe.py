@@ -1,4 +1,4 @@
-"""Trials that decide which short cuts are exact for a model, as no flag can tell. Internal."""
+"""Small forward passes that show which fast paths are exact for a model. Internal."""
 
 import math
 
@@ -11,7 +11,7 @@ from rlhf.decoding import Decoder, GraphedDecoder, PackedDecoder, PaddedDecoder
 from rlhf.logprobs import Transform
 from rlhf.lora import LoRA
 from rlhf.messages import first_line, notice
-from rlhf.model import Backbone, Policy
+from rlhf.model import Backbone, Policy, backbone_of
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -34,7 +34,7 @@ def find_transform(policy: Policy) -> Transform | None:
     The head's output is replaced by a known ramp, which shows a scale or a cap at any precision.
     """
     net, head = policy.net, policy.net.get_output_embeddings()
-    if type(head) not in (nn.Linear, LoRA) or net.base_model is net:
+    if type(head) not in (nn.Linear, LoRA) or backbone_of(net) is net:
         return None
     ramp = torch.linspace(-200, 200, policy.vocab_size, device=policy.device)
     ramp[0] = 2**-12  # small enough to pass any cap untouched
@@ -47,7 +47,7 @@ def find_transform(policy: Policy) -> Transform | None:
     inputs = {"input_ids": torch.arange(2, device=policy.device)[None], "use_cache": False}
     with policy.autocast(), head.register_forward_hook(replace):
         logits = net(**inputs).logits[0, -1].float()
-        hidden = net.base_model(**inputs).last_hidden_state
+        hidden = policy.last_states(inputs)[0]
     if len(seen) != 1 or seen[0].shape != hidden.shape or logits.shape != ramp.shape:
         return None
     softcap = getattr(net.config.get_text_config(), "final_logit_softcapping", None) or 0.0
@@ -66,12 +66,26 @@ def attention_window(model: Backbone) -> float:
     )
 
 
+def batch_limit(model: Backbone) -> float:
+    """The length beyond which a model treats tokens by the width of their batch."""
+    config = model.net.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False):  # scales queries by their column
+        return config.floor_scale - 1
+    if size := getattr(config, "keep_window_size", None):  # keeps the top keys, with ties by width
+        return size
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # by layer type
+    longrope = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
+    return min((kind["original_max_position_embeddings"] for kind in longrope), default=math.inf)
+
+
 def pack_if_exact(model: Backbone, max_length: int) -> str | None:
     """Switch `model` to packed rows, or leave it padded and return the reason."""
     stock = model.net.config._attn_implementation
     model.packed, model.window = True, math.inf  # for the trial
     reason = why_not_packed(model, max_length)
-    model.packed, model.window = reason is None, attention_window(model)
+    model.packed, model.batch_limit = reason is None, batch_limit(model)
+    model.window = min(attention_window(model), model.batch_limit)
     if model.net.config._attn_implementation != stock and not model.packed:
         model.net.set_attn_implementation(stock)
     return reason
@@ -82,6 +96,8 @@ def why_not_packed(model: Backbone, max_length: int) -> str | None:
     config = model.net.config.get_text_config()
     if attention_window(model) < max_length:
         return "its attention window is shorter than --max_length"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention scale depends on a token's place in the batch"
     if not model.net.is_backend_compatible() or config._attn_implementation != "sdpa":
         return "its attention cannot be replaced"
 
@@ -96,7 +112,7 @@ def why_not_packed(model: Backbone, max_length: int) -> str | None:
         packed, other = run([0, 1, 2, 1], packed=True), run([2, 2, 0, 0], packed=True)
     except (NotImplementedError, RuntimeError, TypeError, ValueError, IndexError) as error:
         return first_line(error)
-    # Rounding hides a small leak from the first test, but cannot hide it from the second.
+    # Rounding can hide a small leak between sequences, so also try another neighbour.
     exact = relative_error(packed, padded) < (1e-4 if model.dtype.itemsize >= 4 else 5e-2)
     return (
         None if exact and relative_error(packed, other) < 1e-4 else "packed rows change its output"
@@ -105,6 +121,9 @@ def why_not_packed(model: Backbone, max_length: int) -> str | None:
 
 def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
     """The fastest that gives the model's own logits, for sequences of up to `length` tokens."""
+    if length > policy.batch_limit:  # cached keys would go stale when a sequence passes it
+        notice(f"sequences may pass {policy.batch_limit} tokens, so this model samples slowly")
+        return Decoder
     packs = policy.packed and length <= policy.window
     candidates = [
         (GraphedDecoder, packs and policy.device.type == "cuda", "CUDA graphs"),

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from rlhf.flags.groups import TuningFlags
 from rlhf.lora import LoRA, add_lora, is_linear, is_transposed, merge_lora
-from rlhf.messages import UserError
+from rlhf.messages import UserError, notice
 from rlhf.pretrained.source import Source, loading, read_json, write_json
 
 PREFIX = "base_model.model."
@@ -22,7 +23,7 @@ UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "target_modules"),
     *("modules_to_save", "base_model_name_or_path", "fan_in_fan_out", "inference_mode"),
     *("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size"),
-    *("exclude_modules", "layers_to_transform", "layers_pattern"),  # the weights' names show these
+    *("exclude_modules", "layers_to_transform", "layers_pattern"),  # read from the weights' names
 }
 PLAIN: dict[str, list[Any]] = {
     "bias": ["none"],
@@ -31,7 +32,10 @@ PLAIN: dict[str, list[Any]] = {
 
 
 def blocks_of(net: Any) -> nn.ModuleList:
-    lists = [module for module in net.modules() if isinstance(module, nn.ModuleList)]
+    """The language model's layers, not a vision tower's."""
+    text = net.config.get_text_config()
+    owners = [m for m in net.modules() if type(getattr(m, "config", text)) is type(text)]
+    lists = [child for m in owners for child in m.children() if isinstance(child, nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
@@ -43,9 +47,46 @@ def matching(net: Any, patterns: list[str] | str) -> list[str]:
     return [name for name in names if any(f".{name}".endswith(f".{p}") for p in patterns)]
 
 
+@torch.no_grad()
+def is_adaptable(layer: Any) -> bool:
+    """Routers and grouped projections subclass Linear but compute something else, so try it."""
+    if not is_linear(layer):
+        return False
+    if type(layer) is nn.Linear or is_transposed(layer) or is_quantized_weight(layer.weight):
+        return True
+    try:
+        y = layer(layer.weight.new_zeros(1, layer.in_features))
+    except (RuntimeError, TypeError):  # it wants other arguments or another shape
+        return False
+    return isinstance(y, torch.Tensor) and y.shape == (1, layer.out_features)
+
+
+def is_quantized_weight(weight: torch.Tensor) -> bool:
+    return type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.itemsize < 2
+
+
+def is_bypassed(net: Any, name: str) -> bool:
+    """A state-space layer hands these weights straight to its kernels, past any adapter."""
+    parent, _, own = name.rpartition(".")
+    is_state_space = all(hasattr(net.get_submodule(parent), x) for x in ("A_log", "D"))
+    return is_state_space and own in ("dt_proj", "out_proj")
+
+
+def resumed_targets(args: TuningFlags) -> list[str] | None:
+    """A resumed run keeps its checkpoint's targets, even if the default has changed since."""
+    if not getattr(args, "resume", False):
+        return None
+    paths = Path(getattr(args, "output_dir", "")).glob("checkpoint-*/adapter_config.json")
+    for path in sorted(paths):
+        with suppress(ValueError):  # the run reports a damaged checkpoint, and passes over it
+            return read_json(path)["target_modules"]
+    return None
+
+
 def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> dict[str, Any]:
     in_blocks = set(blocks_of(net).modules())
-    linear = [name for name, m in net.named_modules() if is_linear(m) and m in in_blocks]
+    linear = [name for name, m in net.named_modules() if m in in_blocks and is_adaptable(m)]
+    linear = [name for name in linear if not is_bypassed(net, name)]
     short = sorted({name.rpartition(".")[2] for name in linear})
     for flag in ("target_modules", "modules_to_save"):
         for pattern in getattr(args, flag):
@@ -54,6 +95,9 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
     targets = [name for name in args.target_modules if name not in ("all", "all-linear")]
     if targets != args.target_modules or not targets:
         targets += short if matching(net, short) == linear else linear
+    targets = resumed_targets(args) or targets
+    if bypassed := [name for name in matching(net, targets) if is_bypassed(net, name)]:
+        notice(f"the model may bypass LoRA on {bypassed[0]}, and peft may refuse such an adapter")
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if net.can_generate() else "SEQ_CLS",
@@ -71,7 +115,7 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
     net.requires_grad_(False)
     whole = config.get("modules_to_save") or []
     saved = [name for name, _ in net.named_modules() if name.endswith(tuple(whole))]
-    for name in saved:  # a copy, as in peft: a tied head and embedding part ways
+    for name in saved:  # copied, as in peft, which unties a tied head from the embedding
         module = copy.deepcopy(net.get_submodule(name))
         if not all(p.is_floating_point() for p in module.parameters()):
             raise UserError(
@@ -81,10 +125,8 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
     targets = matching(net, config["target_modules"]) if targets is None else targets
     targets = [t for t in targets if not any(f"{t}.".startswith(f"{name}.") for name in saved)]
     for name in targets:
-        if not is_linear(net.get_submodule(name)):
-            raise UserError(
-                f"LoRA needs a linear layer, and {name} is none. Use --modules_to_save."
-            )
+        if not is_adaptable(net.get_submodule(name)):
+            raise UserError(f"{name} is not a plain linear layer. Move it to --modules_to_save.")
     add_lora(net, targets, config["r"], config["lora_alpha"], config.get("lora_dropout", 0.0))
     net.adapter_config = config
 
@@ -94,7 +136,7 @@ def trained_state(net: Any) -> dict[str, torch.Tensor]:
 
 
 def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) -> None:
-    """`also_train` names modules that join the adapter, whether or not it has weights for them."""
+    """`also_train` names a new classifier's head, which trains whole beside the adapter."""
     with loading(f"the adapter {source.adapter}"):
         config = read_json(source.file("adapter_config.json") or "")
         if config.get("peft_type") != "LORA":
@@ -138,11 +180,19 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
         tensor.copy_(stored[key])
 
 
-def save_adapter(net: Any, base: str, folder: Path) -> None:
+def stored_labels(source: Source) -> int:
+    """An adapter's config does not say how many labels its head has; the head's shape does."""
+    stored = load_file(path) if source.adapter and (path := source.file(WEIGHTS)) else {}
+    heads = ("score.weight", ".classifier.weight", "classifier.out_proj.weight")
+    return next((len(x) for key, x in stored.items() if key.endswith(heads)), 0)
+
+
+def save_adapter(net: Any, folder: Path) -> None:
+    base, revision = net.name_or_path, getattr(net, "revision", None)
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
     state = {key: x.contiguous() for key, x in trained_state(net).items()}
     save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
-    origin = {"base_model_name_or_path": base, "revision": getattr(net, "revision", None)}
+    origin = {"base_model_name_or_path": base, "revision": revision}
     write_json(folder / "adapter_config.json", net.adapter_config | origin)
 
 

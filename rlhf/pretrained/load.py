@@ -1,4 +1,7 @@
-"""The steps from a model's files to its device, with the right weights trainable."""
+"""The steps by which every kind of model loads: `load_net`, `choose_trained`, then `place`.
+
+Internal, apart from `bf16_is_fast`.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +17,7 @@ from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
 from rlhf.model import Backbone
 from rlhf.pretrained import adapters
-from rlhf.pretrained.source import Source, loading
+from rlhf.pretrained.source import Source, loading, position_limit
 from rlhf.speed.layers import replace_slow_layers
 
 F = TypeVar("F", bound=ModelFlags)
@@ -57,27 +60,45 @@ def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
     return torch.float16 if half else torch.float32
 
 
+def auto_class(source: Source, classifier: bool) -> Any:
+    import transformers as hf
+
+    config = source.config()
+    choices: list[Any] = [hf.AutoModelForSequenceClassification]
+    if not classifier:  # some language models come only together with a vision tower
+        choices = [hf.AutoModelForCausalLM]
+        choices += [] if config.is_encoder_decoder else [hf.AutoModelForImageTextToText]
+    for auto in choices:
+        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
+            return auto
+    kind = "sequence classifier" if classifier else "causal language model"
+    raise UserError(
+        f"{source.base} is of the family {config.model_type}, for which transformers "
+        f"{hf.__version__} has no {kind}. Give a {kind} of another family."
+    )
+
+
 def read_net(
     args: ModelFlags, source: Source, classifier: bool, **options: Any
 ) -> tuple[Any, list[str]]:
     """The base model in its stored type, and the names of the weights that its files lack.
 
-    It stays on the host until `place` has rounded it. Only quantized weights load on the device.
+    It stays on the host until `place` has cast it. Only quantized weights load on the device.
     """
-    import transformers as hf
+    from transformers import BitsAndBytesConfig
 
-    if getattr(source.config(), "quantization_config", None):
+    auto, config = auto_class(source, classifier), source.config()
+    if getattr(config, "quantization_config", None):
         options["device_map"] = {"": choose_device(args)}
     elif args.load_in_8bit or args.load_in_4bit:
         options["device_map"] = {"": choose_device(args)}
-        options["quantization_config"] = hf.BitsAndBytesConfig(
+        options["quantization_config"] = BitsAndBytesConfig(
             load_in_8bit=args.load_in_8bit,
             load_in_4bit=args.load_in_4bit,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=choose_dtype(args, choose_device(args)),
             llm_int8_skip_modules=NEVER_QUANTIZED,
         )
-    auto = hf.AutoModelForSequenceClassification if classifier else hf.AutoModelForCausalLM
     torch.manual_seed(args.seed)  # new weights start alike on every rank, and after a resume
     with loading(f"the model {source.base}"):
         options |= source.options(source.base)
@@ -85,8 +106,39 @@ def read_net(
             source.base, dtype="auto", output_loading_info=True, **options
         )
     net.revision = source.revisions.get(source.base)  # a saved adapter must name it
+    if "text_config" in config.sub_configs:
+        net.multimodal_source = source  # saving fetches from there what training does not load
     missing = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
     return net, sorted(missing)
+
+
+def load_net(
+    args: ModelFlags,
+    source: Source,
+    tokenizer: Any,
+    classifier: bool = False,
+    new_head: bool = False,
+) -> tuple[Any, list[str]]:
+    """The model with its adapter, if it has one, and the names of its modules with new weights."""
+    labels = 1 if new_head else adapters.stored_labels(source) if classifier else 0
+    options = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
+    net, missing = read_net(args, source, classifier, **options)
+    grown, head = grow_vocabulary(net, tokenizer), []
+    if new_head:
+        children = net.named_children()
+        head = [n for n, m in children if m is not net.base_model and list(m.parameters())]
+        if new := sorted({n.rpartition(".")[0] for n in missing if not n.startswith(tuple(head))}):
+            notice(f"{source.base} has no weights for {', '.join(new[:4])}, which start at random")
+        head, missing = head + new, []
+    if source.adapter:
+        adapters.load_adapter(net, source, also_train=head)
+        missing = [name for name in missing if not net.get_parameter(name).requires_grad]
+    if missing:
+        kind = "reward model, as train_reward.py makes" if classifier else "causal language model"
+        raise UserError(
+            f"{source.name} has no weights for {', '.join(missing[:4])}. Give a {kind}."
+        )
+    return net, grown + head
 
 
 def is_quantized(net: Any) -> bool:
@@ -94,7 +146,7 @@ def is_quantized(net: Any) -> bool:
 
 
 def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
-    """Give the tokenizer's new tokens rows, at the others' mean. Returns the modules grown."""
+    """Add an embedding, the mean of the others, for each new token. Returns the modules grown."""
     size = len(net.get_input_embeddings().weight)
     if len(tokenizer) <= size:
         return []
@@ -163,7 +215,7 @@ def place(model: Backbone, device: torch.device) -> None:
     # `logprobs.center_of` needs the head as it is stored, not already rounded.
     unrounded = {p for p in head.parameters() if p.dtype != model.dtype} if head else set()
     for p in net.parameters():
-        if type(p) is nn.Parameter and p.is_floating_point() and p.itemsize > 1:  # not quantized
+        if not adapters.is_quantized_weight(p):
             exact = exported or p.requires_grad or p.squeeze().ndim < 2 or p in unrounded
             # The copy also frees the weight from the file that it was mapped from.
             p.data = p.data.to(device, torch.float32 if exact else model.dtype, copy=True)
@@ -177,26 +229,18 @@ def pack(model: Backbone, max_length: int | None) -> None:
         notice(f"{type(model.net).__name__} runs padded, not packed: {reason}")
 
 
-def refuse_missing(net: Any, source: Source, missing: list[str], remedy: str) -> None:
-    if source.adapter:
-        missing = [name for name in missing if not net.get_parameter(name).requires_grad]
-    if missing:
-        raise UserError(f"{source.name} has no weights for {', '.join(missing[:4])}. {remedy}")
-
-
-def flags_for(args: ModelFlags, name: str, like: Backbone, kind: type[F]) -> F:
-    """The run's flags, as a `kind`, for a second model that computes in the same type."""
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(kind)}
-    values |= {"model_name_or_path": name, "peft_path": None, "revision": None}
-    values["torch_dtype"] = str(like.dtype).removeprefix("torch.")
-    return kind(**values)
-
-
-def refuse_other_vocabulary(args: ModelFlags, name: str, tokenizer: Any) -> None:
-    """The model `name` is about to read the policy's token ids."""
-    own = Source.of(args).tokenizer(args.tokenizer_name_or_path).get_vocab()
-    if not own.items() <= tokenizer.get_vocab().items():
+def second_model(args: ModelFlags, name: str, like: Backbone, kind: type[F]) -> tuple[F, Any]:
+    """The flags and the tokenizer of a model that reads the same batches as the policy `like`."""
+    source = Source.find(args, name)
+    tokenizer, own = source.tokenizer(), Source.of(args).tokenizer(args.tokenizer_name_or_path)
+    if not own.get_vocab().items() <= tokenizer.get_vocab().items():
         raise UserError(
             f"{name} has another vocabulary than {args.model_name_or_path}, so it cannot read the "
             "same tokens. Give a model with the same tokenizer."
         )
+    if (limit := position_limit(source.config(), tokenizer)) < (args.max_length or 0):
+        raise UserError(f"{name} has only {limit} positions. Lower --max_length to that.")
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(kind)}
+    values |= {"model_name_or_path": name, "peft_path": None, "revision": None}
+    values["torch_dtype"] = str(like.dtype).removeprefix("torch.")
+    return kind(**values), tokenizer

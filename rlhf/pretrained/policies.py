@@ -11,21 +11,7 @@ from rlhf.flags.groups import ModelFlags, TuningFlags
 from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError, notice
 from rlhf.model import Policy
-from rlhf.pretrained import adapters
-from rlhf.pretrained.load import (
-    bf16_is_fast,
-    choose_device,
-    choose_dtype,
-    choose_trained,
-    flags_for,
-    grow_vocabulary,
-    is_quantized,
-    pack,
-    place,
-    read_net,
-    refuse_missing,
-    refuse_other_vocabulary,
-)
+from rlhf.pretrained import adapters, load
 from rlhf.pretrained.source import Source
 from rlhf.speed.layers import add_embedding_rows_in_place
 
@@ -39,28 +25,24 @@ def load_policy(
 
     `uniform_loss` has no effect: it is accepted for programs of the first release.
     """
-    source, device = Source.of(args), choose_device(args)
-    dtype = choose_dtype(args, device)
-    if dtype == torch.bfloat16 and not bf16_is_fast(device):
+    source, device = Source.of(args), load.choose_device(args)
+    dtype = load.choose_dtype(args, device)
+    if dtype == torch.bfloat16 and not load.bf16_is_fast(device):
         notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
-    net, missing = read_net(args, source, classifier=False)
-    grown = grow_vocabulary(net, tokenizer)
-    if source.adapter:
-        adapters.load_adapter(net, source)
-    refuse_missing(net, source, missing, "Give a causal language model.")
+    net, grown = load.load_net(args, source, tokenizer)
     if net.get_output_embeddings() is None:
         raise UserError(f"{source.name} is not supported. Give a causal language model.")
     if isinstance(args, TuningFlags):
-        choose_trained(net, args, source, grown)
+        load.choose_trained(net, args, source, grown)
     else:
-        if source.adapter and not is_quantized(net):
+        if source.adapter and not load.is_quantized(net):
             adapters.merge_adapter(net, dtype)
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
     policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
-    place(policy, device)
+    load.place(policy, device)
     if not probe.is_causal(policy):
         raise UserError(
             f"{source.name} reads ahead, like an encoder. Give a causal language model."
@@ -69,7 +51,7 @@ def load_policy(
     if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
-        pack(policy, args.max_length)
+        load.pack(policy, args.max_length)
         add_embedding_rows_in_place(policy)
     else:
         probe.pack_if_exact(policy, 0)
@@ -78,9 +60,7 @@ def load_policy(
 
 def load_frozen(args: ModelFlags, name: str, like: Policy) -> Policy:
     """Another model, such as a teacher, that scores the same batches as the policy `like`."""
-    tokenizer = Source.find(args, name).tokenizer()
-    refuse_other_vocabulary(args, name, tokenizer)
-    frozen = load_policy(flags_for(args, name, like, ModelFlags), tokenizer)
+    frozen = load_policy(*load.second_model(args, name, like, ModelFlags))
     if frozen.vocab_size < like.vocab_size:
         raise UserError(
             f"{name} has {frozen.vocab_size} tokens and the policy {like.vocab_size}. Give a model "
@@ -121,7 +101,7 @@ def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHea
 
 
 def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int) -> None:
-    """A token that pretraining never saw has twins in the head, which only training can part."""
+    """Unseen tokens have nearly the same `lm_head` rows, so a frozen head cannot emit one."""
     head = policy.net.get_output_embeddings()
     if any(p.requires_grad for p in head.parameters()):
         return

@@ -1,6 +1,7 @@
 """Write a model folder that plain transformers, or peft, opens."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.flags.groups import ModelFlags, TrainingFlags
-from rlhf.model import Backbone
+from rlhf.messages import UserError, notice
+from rlhf.model import Backbone, backbone_of
 from rlhf.pretrained import adapters
-from rlhf.pretrained.load import grow_vocabulary, read_net
+from rlhf.pretrained.load import load_net, read_net
 from rlhf.pretrained.policies import HEADS
-from rlhf.pretrained.source import CARD, FORMAT, Source, write_json
+from rlhf.pretrained.source import CARD, FORMAT, Source, loading, write_json
+
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
 
 
 def stop_at(net: Any, end_ids: list[int]) -> list[int]:
@@ -33,34 +40,56 @@ def save_model(
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):
-        adapters.save_adapter(net, net.name_or_path, folder)
+        adapters.save_adapter(net, folder)
         if net.can_generate():
             net.generation_config.save_pretrained(folder)
     else:
-        net.save_pretrained(folder)
+        save_whole(net, folder)
     if model.heads is not None:
         save_file(model.heads.state_dict(), folder / HEADS)
     tokenizer.save_pretrained(folder)
     write_json(folder / CARD, {"format": FORMAT} | card)
 
 
-def read_again(model: Backbone, args: ModelFlags, source: Source) -> Any:
-    """A model of the same kind from disk: on the CPU, and not quantized."""
-    whole = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
-    classifier = not model.net.can_generate()
-    options = {"num_labels": 1, "ignore_mismatched_sizes": True} if classifier else {}
-    return read_net(whole, source, classifier, **options)[0]
+def save_whole(net: Any, folder: Path) -> None:
+    """A model that also reads images keeps its class, its vision tower and its processor."""
+    source = getattr(net, "multimodal_source", None)
+    if source:
+        try:
+            for name in PROCESSOR_FILES:
+                if path := source.file(name, source.base):
+                    shutil.copyfile(path, folder / name)
+            if net.config.get_text_config() is net.config:
+                net = with_vision_tower(net, source)
+        except UserError as error:  # the trained weights must be saved all the same
+            notice(f"saving without the vision tower or the processor of {source.base}: {error}")
+    net.save_pretrained(folder)
+
+
+def with_vision_tower(net: Any, source: Source) -> Any:
+    """transformers loaded only the language model. Put it back into the model that it came from."""
+    from transformers import AutoModelForImageTextToText
+
+    with loading(f"the model {source.base}"):
+        options = source.options(source.base)
+        whole = AutoModelForImageTextToText.from_pretrained(source.base, **options)
+    backbone, head = backbone_of(net), whole.get_output_embeddings()
+    for name, module in list(whole.named_modules()):
+        if module is head or type(module) is type(backbone):
+            whole.set_submodule(name, net.get_output_embeddings() if module is head else backbone)
+    whole.config.text_config, whole.generation_config = net.config, net.generation_config
+    whole.config.tie_word_embeddings = net.config.tie_word_embeddings
+    return whole.float()  # the config names one type for all weights, and ours must not be rounded
 
 
 def save_merged(
     model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     """Merge the adapter in the output folder into a fresh base: the one in memory is rounded."""
-    source = Source.find(args, args.output_dir)
-    net = read_again(model, args, source).float()
-    grow_vocabulary(net, tokenizer)
-    adapters.load_adapter(net, source)
-    adapters.merge_adapter(net)
+    unquantized = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
+    source, classifier = Source.find(args, args.output_dir), not model.net.can_generate()
+    net, _ = load_net(unquantized, source, tokenizer, classifier)
+    adapters.merge_adapter(net.float())
     net.config.get_text_config().pad_token_id = model.net.config.get_text_config().pad_token_id
     if net.can_generate():
         net.generation_config = model.net.generation_config
@@ -74,7 +103,7 @@ def restore_weights(model: Backbone, args: ModelFlags, folder: Path) -> None:
     if hasattr(model.net, "adapter_config"):
         stored = load_file(folder / adapters.WEIGHTS)
     else:  # names on disk can differ from those in memory, so transformers reads them
-        net = read_again(model, args, Source.find(args, str(folder)))
+        net, _ = read_net(args, Source.find(args, str(folder)), not model.net.can_generate())
         stored = {adapters.PREFIX + name: x for name, x in net.state_dict().items()}
     for key, tensor in adapters.trained_state(model.net).items():
         tensor.copy_(stored[key])

@@ -11,7 +11,7 @@ from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, first_line
 
 FORMAT = 2  # of everything that a run stores
-CARD = "rlhf.json"  # beside a saved model: what this project must remember about it
+CARD = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
 NO_LIMIT = 2**31
 
 
@@ -36,11 +36,13 @@ def loading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        remedy = "Check the name or folder and, for the hub, the connection and your login."
+        remedy = "Check that its files are whole, and that this version of transformers reads them."
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, add --trust_remote_code."
         elif isinstance(error, ImportError):
             remedy = "Install that package, or give a model that does not need it."
+        elif isinstance(error, OSError) or "repo id" in str(error).lower():
+            remedy = "Check the name or folder and, for the hub, the connection and your login."
         raise UserError(f"cannot load {what}: {first_line(error)}. {remedy}") from None
 
 
@@ -58,7 +60,7 @@ class Source:
     ) -> "Source":
         import transformers
 
-        transformers.logging.set_verbosity_error()  # what matters in its load report is checked
+        transformers.logging.set_verbosity_error()  # `load_net` checks for missing weights itself
         transformers.logging.disable_progress_bar()
         options = {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
         for path in filter(None, (name, adapter)):
@@ -85,7 +87,7 @@ class Source:
             raise UserError(f"{name} names no base model. Give that, and this as --peft_path.")
         source.base = name if adapter else trained_on
         if source.base == trained_on and not source.revisions.get(trained_on):
-            source.revisions[source.base] = config.get("revision")  # an adapter's is its base's
+            source.revisions[source.base] = config.get("revision")  # peft stores the base's here
         return source
 
     @staticmethod
@@ -135,6 +137,7 @@ class Source:
 
 def position_limit(config: Any, tokenizer: Any) -> int:
     config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or NO_LIMIT
-    # RoBERTa and its kin spend two of their positions on an offset, which only the tokenizer knows.
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limit = next((n for name in names if (n := getattr(config, name, None) or 0) > 0), NO_LIMIT)
+    # RoBERTa reserves two of its positions for an offset, which only its tokenizer records.
     return min(limit, tokenizer.model_max_length) if tokenizer.cls_token else limit

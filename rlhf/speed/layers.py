@@ -49,12 +49,12 @@ def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
 
 
 def is_plain_rms_norm(layer: Any) -> bool:
-    """Families give other formulas the same name, so the layer is tried."""
+    """Several formulas go by this name, so compare the layer's output with ours."""
     name = type(layer).__name__
     if not name.endswith("RMSNorm") or "Gated" in name or not hasattr(layer, "variance_epsilon"):
         return False
-    if getattr(layer, "weight", None) is None or layer.weight.ndim != 1:
-        return False
+    if not isinstance(getattr(layer, "weight", None), nn.Parameter) or layer.weight.ndim != 1:
+        return False  # a norm without weights may hold a placeholder of any size
     x = torch.linspace(-1, 2, len(layer.weight), device=layer.weight.device)[None]
     return torch.allclose(layer(x), rms_norm(layer, torch.float32, x), rtol=1e-5, atol=1e-7)
 

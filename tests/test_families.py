@@ -1,0 +1,133 @@
+"""The quick part of `benchmarks/families.py`, and what unusual families need beyond it."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from benchmarks import families
+from benchmarks.families import EXAMPLES, flags, logprobs_of, plain, same
+from rlhf.messages import UserError
+from rlhf.pretrained import adapters, load_frozen, load_policy, new_reward_model
+from rlhf.pretrained.save import save_model
+from tests import running, tiny
+
+QUICK = {
+    "phi3": "logprobs sampler",  # LongRoPE
+    "phimoe": "logprobs lora",  # a router that subclasses Linear
+    "doge": "logprobs",  # a mask of its own
+    "llama4": "logprobs sampler lora export",  # no `base_model`; scales queries by their column
+    "falcon_mamba": "logprobs",  # a norm without weights
+    "mamba": "lora",
+    "mamba2": "lora",
+    "jamba": "lora",
+    "nemotron_h": "lora",
+    "falcon_h1": "lora",
+    "deepseek_v32": "lora",  # reads the type of a layer's weight
+    "mistral3": "logprobs sampler lora export",  # not a causal model to transformers
+    "gemma3": "reward export",
+    "gemma4": "logprobs",
+    "git": "lora",  # its vision tower is larger than its language model
+    "qwen3_5": "export",  # loads without its vision tower
+}
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    @functools.cache
+    def folder(family):
+        if family not in families.FAMILIES:
+            pytest.skip(f"transformers {hf.__version__} has no {family}")
+        return families.save_tiny(family, tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.mark.parametrize("family, check", [(f, c) for f in QUICK for c in QUICK[f].split()])
+def test_a_family_agrees_with_transformers(tiny_model, tmp_path, family, check):
+    if check == "lora":
+        pytest.importorskip("peft")
+    assert families.CHECKS[check](tiny_model(family), tmp_path)
+
+
+def test_under_longrope_only_long_batches_give_up_packing(tiny_model):
+    policy = load_policy(flags(tiny_model("phi3")), families.tokenizer())
+    assert policy.can_pack(EXAMPLES[1:]) and not policy.can_pack(EXAMPLES)
+    weights = list(policy.parameters())
+    together = torch.autograd.grad(policy(policy.collate(EXAMPLES)).logp.sum(), weights)
+    apart = torch.autograd.grad(
+        sum(policy(policy.collate([example])).logp.sum() for example in EXAMPLES), weights
+    )
+    torch.testing.assert_close(together, apart, atol=1e-4, rtol=1e-4)
+    policy.transform = None  # the path for a head that the fused operation cannot reproduce
+    same(policy(policy.collate(EXAMPLES)).logp, logprobs_of(plain(tiny_model("phi3"))))
+
+
+def test_mpt_is_held_to_its_max_seq_len(tiny_model, train, saved):
+    with pytest.raises(UserError, match="does not fit the model's 128 positions"):
+        train("sft", model=tiny_model("mpt"), max_length=129)
+    args, short = flags(saved(), max_length=65), saved(n_positions=64)
+    with pytest.raises(UserError, match="only 64 positions"):
+        load_frozen(args, short, load_policy(args, tiny.tokenizer()))
+
+
+@pytest.mark.parametrize(
+    "family, cause", [("gemma4", "family gemma4.*no sequence classifier"), ("xlnet", "we pad")]
+)
+def test_a_family_that_cannot_be_a_reward_model_is_told_why(tiny_model, family, cause):
+    with pytest.raises(UserError, match=cause):
+        new_reward_model(flags(tiny_model(family)), families.tokenizer(), "text")
+
+
+def test_an_unknown_family_is_not_blamed_on_the_connection(saved, tmp_path):
+    path = shutil.copytree(saved(), tmp_path / "model") / "config.json"
+    path.write_text(json.dumps({"model_type": "future"}), encoding="utf-8")
+    with pytest.raises(UserError, match="future.*version of transformers"):
+        load_policy(flags(path.parent), tiny.tokenizer())
+
+
+def test_a_router_is_refused_as_a_target(tiny_model):
+    args = flags(tiny_model("llama4"), use_peft=True, target_modules=["router"])
+    with pytest.raises(UserError, match="router is not a plain linear layer"):
+        load_policy(args, families.tokenizer())
+
+
+def test_a_run_resumes_with_the_targets_that_it_began_with(tiny_model, train, monkeypatch):
+    """The first release also adapted a state-space layer's `out_proj`."""
+    options = {"model": tiny_model("mamba2"), "use_peft": True, "max_steps": 2, "save_steps": 1}
+    options |= {"tokenizer_name_or_path": tiny_model("mamba2").parent / "words", "max_length": 64}
+    tiny.tokenizer().save_pretrained(options["tokenizer_name_or_path"])
+    with monkeypatch.context() as first_release:
+        first_release.setattr(adapters, "is_bypassed", lambda *_: False)
+        folder = train("sft", **options)
+    want = load_file(shutil.move(folder / adapters.WEIGHTS, folder.parent / "want"))
+    for path in (folder / "adapter_config.json", folder / "rlhf.json"):
+        path.unlink()
+    shutil.rmtree(folder / "checkpoint-2", ignore_errors=True)
+    train("sft", output=folder, resume=True, **options)
+    assert any("out_proj" in name for name in want) and len(running.steps(folder)) == 2
+    torch.testing.assert_close(load_file(folder / adapters.WEIGHTS), want, atol=0, rtol=0)
+
+
+def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_path, capsys):
+    start = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "start")
+    plain(start).bfloat16().save_pretrained(start)
+    policy = load_policy(args := flags(start), families.tokenizer())
+    families.train_a_step(policy)
+    (tmp_path / "whole").mkdir()
+    save_model(policy, families.tokenizer(), {}, args, tmp_path / "whole")
+    towers = [
+        plain(folder).model.visual.float().state_dict() for folder in (start, tmp_path / "whole")
+    ]
+    torch.testing.assert_close(*towers, atol=0, rtol=0)
+
+    shutil.rmtree(start)
+    save_model(policy, families.tokenizer(), {}, args, tmp_path / "text")
+    assert "saving without the vision tower" in capsys.readouterr().err
+    for name in ("whole", "text"):
+        again = load_policy(flags(tmp_path / name), families.tokenizer())
+        torch.testing.assert_close(again.state_dict(), policy.state_dict(), atol=0, rtol=0)
