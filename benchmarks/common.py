@@ -189,22 +189,6 @@ class PeakMemory:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT - self.start
 
 
-def memory_formula(policy: Any, batch: Any, checkpointing: bool) -> float:
-    """The bytes that docs/gpu.md promises for training on one rank, in 16 bits."""
-    trained = sum(p.numel() for p in policy.parameters() if p.requires_grad)
-    frozen = sum(p.nbytes for p in policy.parameters() if not p.requires_grad)
-    config, tokens = policy.net.config, batch.input_ids.numel()
-    activations = config.hidden_size * config.num_hidden_layers * (4 if checkpointing else 50)
-    copies = 0 if checkpointing else 2 * trained
-    return (
-        16 * trained
-        + frozen
-        + copies
-        + tokens * activations
-        + 2 * len(batch.rows) * policy.vocab_size
-    )
-
-
 def row(cells: list[Any]) -> None:
     texts = (f"{x:.2f}" if isinstance(x, float) else str(x) for x in cells)
     print("|", " | ".join(texts), "|", flush=True)

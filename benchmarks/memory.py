@@ -1,4 +1,4 @@
-"""Memory: the formula of docs/devices.md against measurement, and whether it creeps over time."""
+"""Memory: the formula of docs/gpu.md against measurement, and whether it creeps over time."""
 
 import os
 import subprocess

@@ -46,7 +46,8 @@ def openings(name: str, texts: list[str]) -> list[list[int]]:
 
 def sampler_logp(policy: Policy, name: str, texts: list[list[int]]) -> Tensor:
     """What the sampler's distribution gives each answer token, as it is steered along the text."""
-    answers, seen = torch.tensor([ids[PROMPT:] for ids in texts], device=policy.device), []
+    answers = torch.tensor([ids[PROMPT:] for ids in texts], device=policy.device)
+    seen: list[Tensor] = []
 
     def steer(logits: Tensor, hidden: Tensor) -> Tensor:
         tokens = answers[:, len(seen), None]

@@ -6,6 +6,7 @@ The first decoder here is the definition; each later one is faster, and serves f
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
@@ -97,6 +98,7 @@ class PackedDecoder(Decoder):
         self.cache: dict[Any, list[Tensor]] = {}  # layer → keys, values: [places, kv heads, L, D]
         self.lengths: list[int] = []  # of the sequences, which fill the first places
         self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)  # the same
+        self.kernel = decode_kernel(policy.device, policy.dtype)
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:
         """Each distinct prompt is read once, and its keys go to all the places that share it."""
@@ -105,10 +107,10 @@ class PackedDecoder(Decoder):
             sharing.setdefault(tuple(prompt), []).append(place)
         chunks: list[dict[tuple[int, ...], list[int]]] = []
         limit = PREFILL_TOKENS.get(self.policy.device.type, 8192)
-        for prompt, places in sharing.items():
-            if not chunks or sum(map(len, chunks[-1])) + len(prompt) > limit:
+        for distinct, places in sharing.items():
+            if not chunks or sum(map(len, chunks[-1])) + len(distinct) > limit:
                 chunks.append({})
-            chunks[-1][prompt] = places
+            chunks[-1][distinct] = places
         logits, hidden = map(torch.cat, zip(*map(self.read, chunks), strict=True))
 
         self.lengths += map(len, prompts)
@@ -147,7 +149,7 @@ class PackedDecoder(Decoder):
         visible = torch.arange(length, device=tokens.device) <= positions[:, None]  # [B, length]
         mask = torch.where(visible, 0, -torch.inf).to(self.policy.dtype)[:, None, None]
         places = torch.arange(len(tokens), device=tokens.device)
-        attention = StepAttention(self.cache, places, positions, mask)
+        attention = StepAttention(self.cache, places, positions, mask, self.kernel)
         return self.policy.next_token(packed_inputs(tokens[:, None], positions[:, None], attention))
 
     def keep(self, order: list[int]) -> None:
@@ -186,11 +188,12 @@ class StepAttention:
     places: Tensor  # [B]
     positions: Tensor  # [B]
     mask: Tensor  # [B, 1, 1, length], added to the scores
+    kernel: Callable[..., Tensor] | None  # on a GPU, all of `attend` in one launch
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """q [B, heads, D], and k and v [B, kv heads, D] → [B, heads, D]"""
-        if kernel := decode_kernel(q, v):
-            return kernel(q, k, v, *self.cache[layer], self.positions, scale)
+        if self.kernel and k.shape == v.shape:
+            return self.kernel(q, k, v, *self.cache[layer], self.positions, scale)
         keys, values = (x[: len(q), :, : self.mask.shape[-1]] for x in self.cache[layer])
         for stored, x in ((keys, k), (values, v)):
             stored[self.places, :, self.positions] = x
@@ -205,13 +208,12 @@ class GraphedDecoder(PackedDecoder):
     def __init__(self, policy: Policy, places: int, capacity: int) -> None:
         super().__init__(policy, places, capacity)
         self.tokens = torch.zeros_like(self.positions)  # a graph reads fixed addresses
-        self.graphs: dict[int, Any] = {}
+        self.graphs: dict[int, Any] = {}  # one for each power-of-two batch from 32 up
 
     def forward(self, tokens: Tensor, length: int) -> Prediction:
         n = len(tokens)
         self.tokens[:n] = tokens
-        # A graph for each power of 4, as one costs about ten steps to make. Spare places idle.
-        size = min(next(4**i for i in range(3, 99) if 4**i >= n), self.places)
+        size = min(max(2 ** (n - 1).bit_length(), 32), self.places)  # its spare places idle
         if size not in self.graphs:
             step = functools.partial(super().forward, self.tokens[:size], self.capacity)
             self.graphs[size] = capture(step)

@@ -186,7 +186,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = False) -> Non
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
     elif total.is_cuda:  # only there can a 16-bit product keep its fp32 sum
-        torch.addmm(total, a, b, total.dtype, beta=0 if first else 1, out=total)
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(a @ b)
     else:

@@ -10,10 +10,13 @@ import pytest
 import torch
 from packaging.version import Version
 
-from rlhf import logprobs
+from rlhf import decoding, logprobs
+from rlhf.generate import Sampling, generate
 from rlhf.logprobs import Tiling, Transform
+from tests import tiny
 from tests.running import ROOT
 from tests.test_logprobs import compare_with_autograd
+from tests.test_model import policy_from
 
 triton = pytest.importorskip("triton")
 from rlhf import kernels  # noqa: E402
@@ -119,3 +122,22 @@ def compare_decode_attention(seed, dtype, device="cpu", longest=40):
 @pytest.mark.parametrize("seed", range(8))
 def test_decode_attention(seed):
     compare_decode_attention(seed, torch.float16)  # the interpreter's bf16 products are wrong
+
+
+@interpreted
+def test_the_graphed_decoder_and_its_kernel_draw_the_same_samples(saved, monkeypatch):
+    """All of a GPU's path but the capture itself: fixed buffers, idle places, two batch sizes."""
+    policy, sizes = policy_from(saved("llama", num_hidden_layers=1), "float16"), set()
+    prompts, seeds = [[5, 6, 7][: 1 + i % 3] for i in range(50)], [[i] for i in range(50)]
+    inputs = (policy, tiny.tokenizer(), prompts, seeds, Sampling(4, list(range(100))))
+    want = generate(*inputs)
+
+    def kernel(q, *rest):
+        sizes.add(len(q))
+        return kernels.decode_attention(q, *rest)
+
+    monkeypatch.setattr("rlhf.generate.choose_decoder", lambda *_: decoding.GraphedDecoder)
+    monkeypatch.setattr("rlhf.generate.STEPS_AHEAD", {"cpu": 2})
+    monkeypatch.setattr(decoding, "capture", lambda step: step)
+    monkeypatch.setattr(decoding, "decode_kernel", lambda *_: kernel)
+    assert generate(*inputs, batch_size=48) == want and sizes == {32, 48}

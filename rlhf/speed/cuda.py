@@ -1,6 +1,7 @@
 """Decoding on a GPU: a step as one CUDA graph, and its attention as one kernel."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ Step = Callable[[], tuple[Tensor, ...]]
 latest: dict[int, Any] = {}  # each device's last graph, whose memory the next one takes over
 
 
-def decode_kernel(q: Tensor, v: Tensor) -> Callable[..., Tensor] | None:
-    if q.is_cuda and q.itemsize == 2 and q.shape[-1] == v.shape[-1] and uses_triton(q.device):
+def decode_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
+    """Ask before a capture: the first call tries Triton out, which waits for the device."""
+    if device.type == "cuda" and dtype.itemsize == 2 and uses_triton(device):
         from rlhf.kernels import decode_attention
 
         return decode_attention
@@ -33,7 +35,8 @@ def capture(step: Step) -> Step:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         # A step that waits for the device raises here, cleanly, and not halfway through a capture.
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             eager = step()
         finally:
