@@ -101,7 +101,7 @@ def extend(completion: Completion, tokens: list[int], tokenizer: Any, sampling: 
 
 
 def text_of(completion: Completion, tokenizer: Any, sampling: Sampling) -> str:
-    written = completion.ids[:-1] if completion.ids[-1] in sampling.end_ids else completion.ids
+    written = [token for token in completion.ids if token not in sampling.end_ids]
     text = tokenizer.decode(written, skip_special_tokens=True)
     return trim_at_stop(text, sampling.stop_sequences)
 
@@ -124,7 +124,7 @@ def generate(
     batch_size: int | None = None,  # samples under way at one time; if unset, all
 ) -> list[Completion]:
     jobs = [Job(p, np.random.RandomState(seed)) for p, seed in zip(prompts, seeds, strict=True)]
-    waiting, places = deque(jobs), min(batch_size or len(jobs), len(jobs))
+    places = min(batch_size or len(jobs), len(jobs))
     capacity = max(map(len, prompts), default=0) + sampling.max_new_tokens
     ahead = 1 if on_text else STEPS_AHEAD.get(policy.device.type, 1)
 
@@ -136,6 +136,7 @@ def generate(
     def room(job: Job) -> int:
         return 0 if job.completion.ended else sampling.max_new_tokens - len(job.completion.ids)
 
+    waiting = deque(filter(room, jobs))
     active: list[Job] = []
     tokens = torch.zeros(0, dtype=torch.long, device=policy.device)  # each active job's last
     with decoding_weights(policy):

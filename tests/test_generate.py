@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf import probe, versions
 from rlhf.decoding import PackedDecoder, PaddedDecoder
-from rlhf.generate import Sampling, draw, generate, next_token_probs, trim_at_stop
+from rlhf.generate import Completion, Sampling, draw, generate, next_token_probs, trim_at_stop
 from rlhf.heads import ILQLHeads
 from rlhf.lora import LoRA
 from rlhf.model import Policy
@@ -260,3 +260,9 @@ def test_a_step_compiles_as_one_graph_that_serves_every_position(saved, family):
             torch.testing.assert_close(step(tokens, 30), decoder.forward(tokens, 30))
             decoder.decode_step(tokens)
     assert len(graphs) == 1
+
+
+def test_no_prompts_or_no_room_gives_nothing(saved):
+    policy = policy_from(saved())
+    assert sample(policy, [], Sampling(3, [])) == []
+    assert sample(policy, PROMPTS, Sampling(0, [])) == [Completion()] * 3
