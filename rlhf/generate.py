@@ -154,9 +154,8 @@ def generate(
                     tokens = next_tokens(decoder.decode_step(tokens), active)
                     drawn.append(tokens)
 
-            for job, new in zip(
-                served, torch.stack(drawn, 1).tolist(), strict=True
-            ):  # the one wait
+            new_tokens = torch.stack(drawn, 1).tolist()  # the only wait for the device
+            for job, new in zip(served, new_tokens, strict=True):
                 extend(job.completion, new, tokenizer, sampling)
                 if on_text:
                     on_text(text_of(job.completion, tokenizer, sampling))
