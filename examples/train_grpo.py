@@ -7,6 +7,7 @@ Each prompt gets a group of answers, and their scores take the place of a value 
 
 The paper averages within each answer first; here every token weighs the same. --batch_size counts
 prompts, and --mini_batch_size answers; if unset, a pass has 8 × --group_size updates.
+The answers to one prompt that meet in an update compute that prompt once.
 
     python -m examples.train_grpo --model_name_or_path MODEL --train_file PROMPTS.jsonl \\
         --reward_fn FILE.py:NAME
@@ -22,13 +23,13 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.batch import Example, count_answer_tokens
 from rlhf.data import load_data
 from rlhf.flags import RolloutFlags, flag
 from rlhf.losses import ppo_policy_loss
-from rlhf.model import Reference
+from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
-from rlhf.rollout import RolloutBuffer, rollout_stats, whiten
+from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, whiten
 from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
 from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
 from rlhf.run.metrics import mean_of
@@ -73,9 +74,13 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def score_old(batch: Batch) -> list[Tensor]:
-        """log π_old and log π_ref, recomputed: cached decoding rounds differently."""
-        return [policy(batch, args.temperature).logp, reference(batch, args.temperature).logp]
+    # If a step has only one update, π_old is the policy in that update, and needs no pass.
+    one_update = args.ppo_epochs == 1 and args.rollouts_per_update == args.rollouts_per_step
+
+    def logp_under(pi: Policy | Reference, rollouts: list[Example]) -> Tensor:
+        """Log-probs from the training forward, as cached decoding rounds slightly differently."""
+        size = args.micro_batch_tokens
+        return per_token(policy, rollouts, size, lambda b: [pi(b, args.temperature).logp])[0]
 
     def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
         """Sample and score a step's rollouts, and work out how good each token was."""
@@ -85,7 +90,8 @@ def main(args: Args) -> None:
             rollouts = [sample.as_example() for sample in samples]
         with run.timed("scoring"):
             scores = torch.tensor(reward(samples))  # [rollouts]
-            logp, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
+            ref_logp = logp_under(reference, rollouts)  # [N]
+            logp = None if one_update else logp_under(policy, rollouts)
 
         lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
@@ -103,6 +109,9 @@ def main(args: Args) -> None:
             with nullcontext() if batch is batches[-1] else no_sync():
                 old = buffer.at(batch)
                 logp = model(batch, args.temperature).logp
+                if one_update:
+                    old.logp = logp.detach()
+                    metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
                 policy_loss, policy_stats = ppo_policy_loss(
                     logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
                 )

@@ -44,24 +44,33 @@ def whiten(x: Tensor) -> Tensor:
     return (centred / torch.sqrt(variance + 1e-8)).to(x.dtype)
 
 
-def rollout_stats(scores: Tensor, logp: Tensor, ref_logp: Tensor) -> dict[str, float]:
-    """A batch in figures. KL and entropy are sums over an answer, averaged over the answers."""
+def kl_and_entropy(logp: Tensor, ref_logp: Tensor, n_rollouts: int) -> dict[str, Tensor]:
+    """As sums over an answer, averaged over the answers."""
+    return {
+        "objective/kl": (logp - ref_logp).sum() / n_rollouts,
+        "objective/entropy": -logp.sum() / n_rollouts,
+    }
+
+
+def rollout_stats(scores: Tensor, logp: Tensor | None, ref_logp: Tensor) -> dict[str, float]:
+    """A step's rollouts in figures. Without `logp`, the KL and the entropy are left out."""
     n = len(scores)
+    of_policy = {} if logp is None else kl_and_entropy(logp, ref_logp, n)
     return {
         "env/reward_mean": scores.mean().item(),
         "env/reward_std": scores.std().item() if n > 1 else 0.0,
-        "objective/kl": (logp - ref_logp).sum().item() / n,
-        "objective/entropy": -logp.sum().item() / n,
-        "response_length": len(logp) / n,
-        "tokens": len(logp),
+        **{name: x.item() for name, x in of_policy.items()},
+        "response_length": len(ref_logp) / n,
+        "tokens": len(ref_logp),
     }
 
 
 class RolloutBuffer:
     """Rollouts, with named [N] tensors over their answers. Every rank holds it all, on the CPU."""
 
-    def __init__(self, examples: list[Example], **tensors: Tensor) -> None:
-        self.examples, self.tensors = examples, tensors
+    def __init__(self, examples: list[Example], **tensors: Tensor | None) -> None:
+        self.examples = examples
+        self.tensors = {name: x for name, x in tensors.items() if x is not None}
         lengths = [example.n_answer_tokens for example in examples]
         self.tokens = dict(zip(examples, torch.arange(sum(lengths)).split(lengths), strict=True))
 

@@ -18,6 +18,7 @@ ADDED = {
     "rlhf.model": "Backbone Critic FullOutput",
     "rlhf.pretrained": "load_critic load_frozen",
     "rlhf.probe": "find_transform",
+    "rlhf.rollout": "kl_and_entropy",
     "rlhf.run": "PolicySampler Reward world_size Run.keep Run.count_skipped Run.timed",
     "rlhf.run.distributed": "gather micro_batches per_token prepare_for_ddp",
     "rlhf.run.metrics": "mean_of mean_over_tokens",

@@ -1,6 +1,7 @@
 """Ranks. Gradients travel through DDP, and everything else through `gather`."""
 
 import gc
+import itertools
 import os
 import traceback
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from rlhf import versions
-from rlhf.batch import Batch, Example, common_prefix
+from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.model import Backbone
@@ -90,43 +91,52 @@ def spread(work: Callable[[range], list[T]], count: int) -> list[T]:
     ]
 
 
+def shared_prompt(example: Example) -> tuple[int, ...]:
+    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
+    first, *others = example.sequences
+    length = [*first.is_answer, True].index(True)
+    return tuple(first.ids[:length]) if length >= MIN_SHARED and not others else ()
+
+
 def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
     """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
-
-    def tokens(example: Example) -> int:
+    prompts = {example: shared_prompt(example) if packed else () for example in examples}
+    sizes = {}  # without a shared prompt
+    for example in examples:
         first, *others = (sequence.ids for sequence in example.sequences)
-        return len(first) + sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
+        rest = sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
+        sizes[example] = len(first) - len(prompts[example]) + rest
 
     def cost(part: list[Example]) -> int:
+        if packed:
+            return sum(sizes[e] for e in part) + sum(map(len, {prompts[e] for e in part}))
         lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
-        return sum(sizes[example] for example in part) if packed else len(lengths) * max(lengths)
+        return len(lengths) * max(lengths)
 
-    sizes = {example: tokens(example) for example in examples}
-    groups = by_prompt(examples) if packed else []
-    if len(groups) < 2 * world_size():  # too few to balance, so the ranks divide them too
-        groups = [[e] for group in groups or [examples] for e in group]
+    def by_prompt(part: list[Example]) -> list[list[Example]]:
+        groups: dict[Any, list[Example]] = {}
+        for example in part:
+            groups.setdefault(prompts[example] or example, []).append(example)
+        return list(groups.values())
+
+    # A prompt's answers go to one rank, unless they are so many that the loads would be uneven.
+    most = len(examples) / (2 * world_size())
+    groups = []
+    for group in by_prompt(examples):
+        groups += [group] if len(group) <= most else [[example] for example in group]
     loads = [0] * world_size()
     own: list[Example] = []
-    for group in sorted(groups, key=lambda group: sum(sizes[e] for e in group), reverse=True):
+    for group in sorted(groups, key=cost, reverse=True):
         lightest = loads.index(min(loads))
-        loads[lightest] += sum(sizes[example] for example in group)
+        loads[lightest] += cost(group)
         own += group if lightest == rank() else []
+
     parts: list[list[Example]] = [[]]
-    for example in (e for group in (by_prompt(own) if packed else [own]) for e in group):
+    for example in itertools.chain(*by_prompt(own)):
         if parts[-1] and cost([*parts[-1], example]) > max_tokens:
             parts.append([])
         parts[-1].append(example)
     return parts
-
-
-def by_prompt(examples: list[Example]) -> list[list[Example]]:
-    """Group answers to the same prompt: side by side in a packed batch, they compute it once."""
-    groups: dict[tuple[int, ...], list[Example]] = {}
-    for example in examples:
-        first = example.sequences[0]
-        prompt = first.ids[: [*first.is_answer, True].index(True)]
-        groups.setdefault(tuple(prompt), []).append(example)
-    return list(groups.values())
 
 
 def micro_batches(

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rlhf.batch import Example, Sequence
+from rlhf.batch import MIN_SHARED, Example, Sequence, collate
 from rlhf.run import Run, distributed
 from rlhf.run.optimizer import local_part
 from tests import running, tiny
@@ -146,7 +146,7 @@ def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
 def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypatch, seed):
     rng = random.Random(seed)
     ranks, n_prompts = rng.randint(1, 3), rng.randint(1, 8)
-    prompts = [[i] * rng.randint(1, 9) for i in range(n_prompts)]
+    prompts = [[i] * (MIN_SHARED + rng.randint(0, 8)) for i in range(n_prompts)]
     examples = [Example([Sequence.join(p, [9] * rng.randint(1, 9))]) for p in prompts * 3]
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     shares = []
@@ -157,6 +157,20 @@ def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypat
     runs = [[k for k, _ in itertools.groupby(e.sequences[0].ids[0] for e in s)] for s in shares]
     assert all(len(run) == len(set(run)) for run in runs)
     assert n_prompts < 2 * ranks or sum(map(len, runs)) == n_prompts
+
+
+@pytest.mark.parametrize("length, n_parts", [(100, 1), (MIN_SHARED - 1, 2)])
+def test_the_budget_counts_a_prompt_as_often_as_it_is_computed(length, n_parts):
+    examples = [Example([Sequence.join([7] * length, [i] * 5)]) for i in range(8)]
+    parts = distributed.split(examples, 140, packed=True)
+    assert len(parts) == n_parts
+    assert all(collate(p, torch.device("cpu"), packed=True).input_ids.numel() <= 140 for p in parts)
+
+
+def test_ranks_divide_the_answers_to_a_prompt_that_most_rows_have(monkeypatch):
+    examples = [Example([Sequence.join([i] * 20, [9] * 50)]) for i in [0] * 20 + [1, 2, 3, 4]]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(sum(distributed.split(examples, 4096, packed=True), [])) == 12
 
 
 def torchrun(options, script, words):

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from examples import minimal_sft, train_tool
+from examples import minimal_sft, train_grpo, train_tool
 from rlhf import check
 from rlhf.messages import UserError
+from rlhf.model import Policy
 from rlhf.run import PolicySampler
 from tests import running, tiny
-from tests.running import ROOT
+from tests.run.test_distributed import assert_same_run
+from tests.running import FIRST_RELEASE, ROOT
 
 
 def record(monkeypatch, owner, name):
@@ -125,6 +127,31 @@ def test_both_turns_are_trained_and_the_tools_result_is_not(train, monkeypatch):
         assert (
             result == f"\n\nCalculator: {train_tool.calculator(call.completion.text)}\n\nAssistant:"
         )
+
+
+def test_grpo_computes_a_prompt_once_in_a_shuffled_minibatch(train, tmp_path, monkeypatch):
+    prompts = [{"prompt": f" {word}" * 40} for word in "the cat dog sat good bad".split()]
+    flags = {"data": tiny.write(tmp_path / "a.jsonl", prompts), "validation_split_percentage": 0}
+    calls = record(monkeypatch, train_grpo, "micro_batches")
+    train("grpo", max_steps=1, mini_batch_size=8, micro_batch_tokens=250, **flags)
+    assert len(calls) == 4
+    for (_, minibatch, _), [batch] in calls:  # unshared, 8 × 40 tokens would need two batches
+        sequences = [example.sequences[0] for example in minibatch]
+        distinct = {tuple(s.ids[: s.is_answer.index(True)]) for s in sequences}
+        assert batch.input_ids.numel() <= sum(map(len, distinct)) + len(batch.targets) <= 250
+
+
+def test_grpo_with_one_update_runs_the_policy_once_and_trains_the_same(train, monkeypatch):
+    flags = {"ppo_epochs": 1, "mini_batch_size": 16}
+    passes, folders = [], []
+    calls = record(monkeypatch, Policy, "forward")
+    for script in ("grpo", FIRST_RELEASE / "train_grpo.py"):  # which always has a pass for π_old
+        calls.clear()
+        folders.append(train(script, **flags))
+        passes.append(len(calls))
+    assert passes[0] == passes[1] - 3 and running.steps(folders[0])[-1]["objective/kl"] != 0
+    assert_same_run(*folders)
+    assert_same_run(train("grpo", ranks=2, micro_batch_tokens=30, **flags), folders[1])
 
 
 def with_fsdp(folder):
