@@ -47,7 +47,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M", output: str = "outputs/minima
     device, dtype = torch.device("cpu"), torch.float32
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported() else dtype
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else dtype
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
 

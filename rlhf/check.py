@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import runpy
 import signal
 import socket
@@ -133,6 +134,7 @@ def train(argv: list[str], output: Path, ranks: int = 1, stop: bool = False) -> 
     finally:
         for process in processes.values():
             process.kill()
+            process.join()  # Windows cannot delete files that it still has open
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -140,14 +142,18 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
+def close(a: Any, b: Any) -> bool:
+    numbers = isinstance(a, int | float) and isinstance(b, int | float)
+    return math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) if numbers else a == b
+
+
 def difference(folder: Path, baseline: Path) -> str | None:
     """The first one beyond rounding, in the logged metrics or else in the final weights."""
     rows, wanted = read_metrics(folder), read_metrics(baseline)
     for row, want in zip(rows, wanted, strict=False):
-        for name in (name for name in want | row if "time" not in name):
+        for name in want | row:
             a, b = row.get(name), want.get(name)
-            numbers = isinstance(a, int | float) and isinstance(b, int | float)
-            if not (a == b or numbers and math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4)):  # type: ignore[arg-type]
+            if not close(a, b) and "time" not in re.split(r"[\W_]", name):
                 return f"{name} at step {want['step']} is {a}, where one rank gave {b}"
     if len(rows) != len(wanted):
         return f"it logged {len(rows)} rows, where one rank logged {len(wanted)}"

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,6 +21,7 @@ from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.model import Backbone
+from rlhf.run.optimizer import trained_weights
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
@@ -81,6 +83,19 @@ def on_main_rank(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait. All get its result, or its error."""
     result: Any = gather_results(lambda: action() if is_main_rank() else None)[0]
     return result
+
+
+def all_ranks_reach(name: str, seconds: float = 10) -> bool:
+    """A barrier that gives up. It is no collective, so other ranks may be waiting in one."""
+    if world_size() == 1:
+        return True
+    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + seconds
+    store.set(f"{name}/{rank()}", "here")
+    while not store.check([f"{name}/{other}" for other in range(world_size())]):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def spread(work: Callable[[range], list[T]], count: int) -> list[T]:
@@ -174,7 +189,8 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
 
     DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
     """
-    if isinstance(model, Backbone):
+    trained_weights(model)  # refuses a model that has none
+    if isinstance(model, Backbone):  # a warm-up backward, on an empty batch
         outputs = tree_leaves(model(model.collate([])))
         used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]
         torch.stack(used).sum().backward()
@@ -191,17 +207,20 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
 
 
 def hide_unused_parameters_warning(device: torch.device) -> None:
-    """DDP advises against `find_unused_parameters` once, from C++. Let a toy get the advice."""
+    """DDP warns about `find_unused_parameters` once, from C++, where Python cannot filter it.
+
+    So a dummy model triggers the warning first, while stderr is redirected.
+    """
     with torch.device("meta"):  # which draws no random numbers
         layer = nn.Linear(1, 1)
-    toy = DistributedDataParallel(
+    dummy = DistributedDataParallel(
         layer.to_empty(device=device), init_sync=False, find_unused_parameters=True
     )
     stderr = os.dup(2)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
-            toy(torch.zeros(1, device=device))
+            dummy(torch.zeros(1, device=device))
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)

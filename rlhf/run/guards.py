@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -91,19 +92,20 @@ class Watch:
                 name = f"values of weight {len(weights)}, which an unkept optimizer trains"
                 weights |= {} if p in self.names else {name: p}
         own = {name: few_values(p) for name, p in weights.items()} | self.gradients
-        self.gradients = {}
-        ranks = gather({name: x.float().cpu() for name, x in own.items()})
+        # As arrays: a pickled view of a tensor would carry the whole weight with it.
+        ranks = gather({name: x.float().cpu().numpy() for name, x in own.items()})
         for name, x in ranks[0].items():
-            if name in weights and x.isnan().any():
+            if name in weights and np.isnan(x).any():
                 raise UserError(
                     f"the {name} are NaN. Step only when the gradient's norm is finite, as "
                     "train_sft.py does, or lower --learning_rate."
                 )
             # Not bit for bit: different machines may round the gradient's norm differently.
             copies = [rank.get(name, x) for rank in ranks[1:]]
-            if not all(torch.allclose(x, y, rtol=1e-5, atol=1e-8, equal_nan=True) for y in copies):
+            if not all(np.allclose(x, y, rtol=1e-5, atol=1e-8, equal_nan=True) for y in copies):
                 raise UserError(
                     f"the ranks hold different {name}, so DDP has not averaged its gradients. "
                     "Wrap every trained model in DistributedDataParallel, call the wrapper and not "
                     "the model inside, and run an update's last backward pass outside no_sync."
                 )
+        self.gradients = {}

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+
 from rlhf.flags.groups import world_size
 from rlhf.flags.parser import F, parse
 from rlhf.memory import keep_freed_memory
@@ -41,8 +43,9 @@ def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -
     try:
         try:
             main(parse(flags, sys.argv[1:], demo))
-        except Exception:
-            if world_size() == 1:  # other ranks would not know of the error, and would not join in
+        except Exception as error:
+            # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
+            if world_size() == 1 or not isinstance(error, torch.OutOfMemoryError):
                 save_finished_steps()
             raise
     except UserError as error:

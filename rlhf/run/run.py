@@ -25,7 +25,7 @@ from rlhf.pretrained.policies import warn_if_untrained
 from rlhf.pretrained.save import stop_at
 from rlhf.pretrained.source import CARD, Source, read_json, write_json
 from rlhf.run import distributed, settings
-from rlhf.run.distributed import gather, gather_results, on_main_rank, rank
+from rlhf.run.distributed import all_ranks_reach, gather, gather_results, on_main_rank, rank
 from rlhf.run.folder import STATE, Folder
 from rlhf.run.guards import Counts, Watch
 from rlhf.run.legacy import FirstRelease
@@ -291,11 +291,16 @@ class Run(FirstRelease):
         self.saver.checkpoint(self.identity | progress, limit)
 
     def save_after_error(self) -> None:
-        """Save the steps that are finished and, if that is all of them, the final model."""
+        """Save the steps that are finished and, if that is all of them, the final model.
+
+        Saving needs every rank, so it is given up if the others do not fail too.
+        """
         step, counts = self.finished_step, self.counts
         if step <= self.saved_step or counts.all_skipped:
             return
         try:
+            if not all_ranks_reach(f"error after step {step}"):
+                return
             self.write_checkpoint(step, limit=None)
             if step == self.total_steps and counts.not_finite <= counts.updates:
                 on_main_rank(self.saver.final_model)

@@ -8,6 +8,7 @@ kept.safetensors. Nothing is pickled.
 import json
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
 def decode(value: Any, read: Callable[[str], Tensor], device: Any = "cpu") -> Any:
     match value:
         case {"$tensor": key}:  # a copy, which frees it from the file
-            return read(key).to("cpu" if value["cpu"] else device, copy=True)
+            return read(key).to("cpu" if value.get("cpu") else device, copy=True)
         case {"$array": inner}:
             return decode(inner, read).numpy()
         case {"$dict": items}:
@@ -91,7 +92,10 @@ def state_of(thing: Any) -> Any:
         return thing.state_dict()
     if isinstance(thing, Tensor | dict | list):
         return thing
-    if hasattr(thing, "__dict__") and not callable(thing) or getattr(thing, "__dict__", None):
+    if hasattr(thing, "__setstate__"):  # as a random generator has
+        if (state := thing.__getstate__()) is not None:
+            return state
+    elif hasattr(thing, "__dict__") and (vars(thing) or not callable(thing)):
         return vars(thing)
     raise UserError(
         f"a {type(thing).__name__} cannot be restored in place. Give run.keep a dict that holds it."
@@ -109,8 +113,13 @@ def load_into(thing: Any, state: Any) -> None:
         thing.copy_(state)
     elif isinstance(thing, list):
         thing[:] = state
+    elif isinstance(thing, dict):
+        thing.clear()
+        thing.update(state)
+    elif hasattr(thing, "__setstate__"):
+        thing.__setstate__(state)
     else:
-        (thing if isinstance(thing, dict) else vars(thing)).update(state)
+        vars(thing).update(state)
 
 
 def advance(schedule: LRScheduler, steps: int) -> None:
@@ -233,12 +242,13 @@ class Saver:
                     stored = {"type": "AdamW", "state": {}}
                     for entry in file.keys():  # noqa: SIM118 (not a dict)
                         name, key = entry.rsplit(":", 1)
-                        stored["state"].setdefault(name, {})[key] = {"$tensor": entry, "cpu": True}
+                        stored["state"].setdefault(name, {})[key] = {"$tensor": entry}
                 if stored["type"] != type(local).__name__:
                     raise ValueError(f"it was {stored['type']}, and is now {type(local).__name__}")
-                for name in stored["state"].keys() & own.keys():
-                    state[own[name]] = decode(stored["state"][name], file.get_tensor)
-                groups = decode(stored.get("groups"), file.get_tensor, self.model.device)
+                # Straight to the device: the host may not have room for every rank's copy.
+                read = partial(decode, read=file.get_tensor, device=self.model.device)
+                state |= {own[name]: read(x) for name, x in stored["state"].items() if name in own}
+                groups = read(stored.get("groups"))
         if groups and len(groups) != len(optimizer.param_groups):
             raise ValueError("it had other parameter groups")
         for group, old in zip(optimizer.param_groups, groups or [], strict=False):

@@ -10,7 +10,6 @@ active_runs: weakref.WeakSet[Any] = weakref.WeakSet()  # the run that is trainin
 
 
 def save_finished_steps() -> None:
-    """For an error that all ranks know of, as saving needs every rank."""
     for run in list(active_runs):
         run.save_after_error()
 

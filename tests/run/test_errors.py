@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from rlhf.messages import UserError
-from rlhf.run.saving import decode, encode
+from rlhf.run.saving import decode, encode, load_into, state_of
 from tests import running, tiny
 from tests.running import FIRST_RELEASE
 
@@ -68,6 +69,19 @@ def test_finished_steps_survive_any_error_in_a_script_and_its_mending(argv, trai
     running.assert_identical(tmp_path / "out", train("sft"))
 
 
+@pytest.mark.parametrize("failing", ["01", "1"])
+def test_ranks_save_if_all_fail_and_do_not_hang_if_one_does(argv, train, tmp_path, failing):
+    error = f"1 / (step < 3 or os.environ['RANK'] not in '{failing}')"
+    edit = ("data.examples(step)", f"[{error}, data.examples(step)][1]")
+    script = running.edited("sft", tmp_path, edit, ("import math", "import math, os"))
+    out, flags = tmp_path / "out", {"shard_optimizer": True}
+    ranks = running.Ranks(script, argv(script, out, **flags), 2, tmp_path / "log")
+    assert ranks.wait() == [1, 1] and "ZeroDivisionError" in ranks.output
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-2"] * (failing == "01")
+    resumed = train("sft", out, ranks=2, resume=True, **flags)
+    running.assert_identical(resumed, train("sft", ranks=2, **flags))
+
+
 @pytest.mark.parametrize("call", [1, 2])  # in the first evaluation, and in the first step
 def test_an_overwritten_result_stays_until_a_step_is_taken(train, tmp_path, call):
     folder = train("ppo", save_steps=3)
@@ -107,6 +121,20 @@ def test_another_script_on_the_same_data_is_refused_and_a_renamed_one_is_not(tra
         train("orpo", folder, resume=True, **flags)
     renamed = shutil.copy(running.ROOT / "examples/train_dpo.py", tmp_path / "mine.py")
     assert len(running.steps(train(renamed, folder, resume=True, max_steps=4, **flags))) == 4
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.RandomState])
+def test_a_random_generator_goes_on_where_it_was(kind):
+    rng, restored, tensors = kind(0), kind(0), {}
+    rng.random()
+    stored = json.dumps(encode(state_of(rng), "rng", tensors))
+    load_into(restored, decode(json.loads(stored), tensors.get))
+    assert restored.random() == rng.random()
+
+
+def test_a_restored_dict_loses_what_the_run_had_removed():
+    load_into(pending := {"a": 1, "b": 2}, {"b": 3})
+    assert pending == {"b": 3}
 
 
 def test_a_state_comes_back_with_its_types():

@@ -1,12 +1,14 @@
 """The edits that a researcher makes to a script are right, or are refused with the cause."""
 
 import json
+import pickle
 
 import pytest
 import torch
 import transformers as hf
 
 from rlhf.messages import UserError
+from rlhf.run import guards
 from tests import running
 from tests.run.test_distributed import assert_same_run
 from tests.run.test_optimizer import assert_trains_as_plain
@@ -96,6 +98,17 @@ def test_going_round_ddp_stops_the_run(edited, refusal, script, sharded):
     assert "the ranks hold different" in output and "call the wrapper" in output
 
 
+def test_the_ranks_compare_a_few_values_and_do_not_send_whole_weights(train, monkeypatch):
+    sent = []
+    monkeypatch.setattr(guards, "gather", lambda x: sent.append(len(pickle.dumps(x))) or [x])
+    size = (train("sft") / "model.safetensors").stat().st_size
+    assert sent and max(sent) < size / 4
+
+
+def test_ranks_with_nothing_to_train_say_so(refusal):
+    assert "no weight is left to train" in refusal("sft", num_layers_unfrozen=0)
+
+
 def with_an_unkept_critic(edited):
     critic = """    critic = torch.nn.Linear(1, 1)
     own = torch.optim.AdamW(critic.parameters())
@@ -131,6 +144,7 @@ def test_the_first_releases_start_keeps_a_module(train, edited):
     [
         (("scaler=scaler", "scaler=scaler, seen={'ids': {1}}"), "cannot hold seen.ids, a set"),
         (("scaler=scaler", "scaler=scaler, best=0.5"), "float cannot be restored in place"),
+        (("scaler=scaler", "rng=torch.Generator()"), "Generator cannot be restored in place"),
         (("scaler=scaler", "own=torch.optim.SGD([torch.zeros(1)])"), "their model too"),
         (("policy=policy, ", ""), "needs the model"),
         (("    run.keep(", "    dict("), "Call run.keep before"),

@@ -63,6 +63,14 @@ def test_the_check_names_a_mistake(tmp_path, capsys, edit, verdicts):
     assert all(re.match(verdicts[name], faults[name]) for name in faults), faults
 
 
+def test_the_check_ignores_timings_and_nothing_else(tmp_path):
+    for name, x in (("a", 1), ("b", 2)):
+        (tmp_path / name).mkdir()
+        row = {"step": 1, "step_time": x, "time/scoring": x, "sentiment": x}
+        tiny.write(tmp_path / name / "metrics.jsonl", [row])
+    assert check.difference(tmp_path / "a", tmp_path / "b").startswith("sentiment at step 1")
+
+
 def test_the_check_refuses_what_it_cannot_judge(tmp_path):
     (tmp_path / "flat.py").write_text(
         "def f(completions, **_): return [0] * len(completions)", "utf-8"
