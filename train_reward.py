@@ -49,23 +49,23 @@ class Args(TrainingFlags):
 def main(args: Args) -> None:
     data = load_data(args, "reward_pairs")
     run = Run(args, data, show=("loss", "accuracy"))
-    judge = new_reward_model(args, data.tokenizer, data.reward_input)
+    rm = new_reward_model(args, data.tokenizer, data.reward_input)
 
-    model = DDP(judge, **prepare_for_ddp(judge)) if world_size() > 1 else judge
+    model = DDP(rm, **prepare_for_ddp(rm)) if world_size() > 1 else rm
     no_sync = getattr(model, "no_sync", nullcontext)
-    groups, betas = decay_groups(judge, args.weight_decay), (args.adam_beta1, args.adam_beta2)
+    groups, betas = decay_groups(rm, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
         optimizer = sharded(optimizer)
     schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
-    scaler = torch.amp.GradScaler(judge.device.type, enabled=judge.dtype == torch.float16)
-    run.keep(reward_model=judge, optimizer=optimizer, schedule=schedule, scaler=scaler)
+    scaler = torch.amp.GradScaler(rm.device.type, enabled=rm.dtype == torch.float16)
+    run.keep(reward_model=rm, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
     def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
         """The loss of these pairs, of which each rank runs its share in micro-batches."""
         n_pairs = len(pairs)
         metrics = Metrics()
-        batches = micro_batches(judge, pairs, args.micro_batch_tokens)
+        batches = micro_batches(rm, pairs, args.micro_batch_tokens)
         for batch in batches:
             with nullcontext() if batch is batches[-1] else no_sync():
                 r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
@@ -85,7 +85,7 @@ def main(args: Args) -> None:
     for step in run.steps():
         metrics = run_loss(data.examples(step), backward=True)
         scaler.unscale_(optimizer)
-        grad_norm = clip_grad_norm_(judge.parameters(), args.max_grad_norm or math.inf).item()
+        grad_norm = clip_grad_norm_(rm.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:

@@ -37,17 +37,18 @@ class Args(GenerativeFlags):
     adam_beta2: float = 0.95
     weight_decay: float = 1e-6
     eval_steps: int = 100
-    has_grad_scaler = True  # so it may train in float16
+    has_grad_scaler = True  # not a flag: the GradScaler below allows float16
 
 
 def main(args: Args) -> None:
     data = load_data(args, "answers")
     run = Run(args, data)
     policy = load_policy(args, data.tokenizer)
-    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)  # to evaluate
+    sampler, reward = PolicySampler(args, data, policy), Reward(args, data)  # for evaluations
 
+    # DDP averages gradients over the ranks in each backward pass that is outside `no_sync`.
     model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)  # only an update's last backward syncs
+    no_sync = getattr(model, "no_sync", nullcontext)
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -64,7 +65,7 @@ def main(args: Args) -> None:
         metrics = Metrics()
         batches = micro_batches(policy, examples, args.micro_batch_tokens)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
+            with nullcontext() if batch is batches[-1] else no_sync():  # sync once, at the end
                 loss = sft_loss(model(batch).logp, n_tokens)
                 if backward:  # DDP averages over the ranks, and we want their sum
                     scaler.scale(loss * world_size()).backward()
@@ -89,7 +90,8 @@ def main(args: Args) -> None:
         else:
             run.count_skipped(metrics["loss"], grad_norm)
         scaler.update()
-        optimizer.zero_grad(set_to_none=world_size() == 1)  # DDP's gradients are its buffers
+        # Under DDP, zero the gradients in place: new ones would be a second copy of its buffers.
+        optimizer.zero_grad(set_to_none=world_size() == 1)
         metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 

@@ -1,4 +1,4 @@
-"""What a script needs round its loop: ranks, sampling, rewards, logs and checkpoints."""
+"""What a script needs around its loop: ranks, sampling, rewards, logs and checkpoints."""
 
 from rlhf.flags.groups import world_size
 from rlhf.run.launch import launch

@@ -21,7 +21,6 @@ from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
 from rlhf.flags.groups import world_size
 from rlhf.messages import UserError, first_line, is_main_rank
 from rlhf.model import Backbone
-from rlhf.run.optimizer import trained_weights
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
@@ -189,7 +188,6 @@ def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
 
     DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
     """
-    trained_weights(model)  # refuses a model that has none
     if isinstance(model, Backbone):  # a warm-up backward, on an empty batch
         outputs = tree_leaves(model(model.collate([])))
         used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 
 from rlhf.messages import UserError, first_line, notice
 from rlhf.pretrained.source import CARD, check_format, read_json, write_json
+from rlhf.run.distributed import gather, on_main_rank
 
 STATE = "state.json"
 MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
@@ -67,11 +68,8 @@ class Folder:
 
     @staticmethod
     def new(stem: str) -> Path:
-        for number in itertools.count(1):
-            path = Path("outputs", f"{stem}-{number}")
-            if not path.exists():
-                break
-        return path
+        paths = (Path("outputs", f"{stem}-{number}") for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def claim(self, may_hold_result: bool) -> bool:
         """Lock the folder. Returns whether it holds an earlier result."""
@@ -97,18 +95,18 @@ class Folder:
             )
         return bool(found)
 
-    def sign(self) -> str:
-        (self.path / ".run").write_text(token := uuid.uuid4().hex, encoding="utf-8")
-        return token
-
-    def check_signature(self, token: str) -> None:
-        """That this rank sees the very folder that rank 0 signed."""
-        mark = self.path / ".run"
-        if not mark.exists() or mark.read_text(encoding="utf-8") != token:
+    def check_is_shared(self) -> None:
+        """All ranks must find a token that rank 0 has just written."""
+        mark, token = self.path / ".run", gather(uuid.uuid4().bytes)[0]
+        on_main_rank(lambda: mark.write_bytes(token))
+        if not all(gather(mark.exists() and mark.read_bytes() == token)):
             raise UserError(
                 f"the machines do not share {self.path}, as sharded or resumed runs must. "
                 "Give an --output_dir on a shared file system."
             )
+
+    def read(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / name) if (self.path / name).exists() else {}
 
     def has_model(self) -> bool:
         return any((self.path / marker).exists() for marker in MARKERS)

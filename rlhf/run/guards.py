@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from rlhf.messages import UserError, notice
 from rlhf.run.distributed import gather
-from rlhf.run.optimizer import local_part, parameters_of
+from rlhf.run.optimizer import is_sharded, local_part, parameters_of
 
 
 def few_values(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def few_values(x: Tensor) -> Tensor:
 
 @dataclass
 class Counts:
-    """Of a run's updates, under their names in state.json."""
+    """How a run's updates went. Checkpoints hold these in state.json."""
 
     updates: int = 0  # taken, by the first optimizer that is kept
     skipped: int = 0
@@ -32,7 +32,8 @@ class Counts:
 
     def skip(self, loss: float, grad_norm: float, loss_scale: float) -> None:
         self.skipped += 1
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # here it is right
+        # The schedule moves on after a skipped update, which torch takes for a mistake.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         if math.isfinite(loss) and math.isfinite(grad_norm):
             return
         if math.isfinite(loss) and loss_scale > 1:
@@ -44,10 +45,10 @@ class Counts:
 
     @property
     def all_skipped(self) -> bool:
-        return self.skipped > 0 == self.updates
+        return self.skipped > 0 and self.updates == 0
 
 
-class Watch:
+class Guard:
     """Sees every optimizer of the process step, and compares what they train across the ranks."""
 
     def __init__(self, kept: dict[str, Any], names: dict[Any, str], counts: Counts) -> None:
@@ -61,8 +62,8 @@ class Watch:
         if optimizer in kept:
             self.counts.updates += optimizer is kept[0]
             self.counts.bad_in_a_row = 0
-        if optimizer in kept and optimizer is not local_part(optimizer):
-            # A sharded optimizer sends every rank the same weights, whatever their gradients.
+        if optimizer in kept and is_sharded(optimizer):
+            # It sends every rank the same weights in any case, so compare the gradients.
             for p in parameters_of(optimizer):
                 name = f"gradients for {self.names[p]}"
                 if p.grad is not None and name not in self.gradients:

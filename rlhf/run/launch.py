@@ -28,7 +28,7 @@ OUT_OF_MEMORY = (
 
 def fail(message: str) -> NoReturn:
     if not is_main_rank():
-        # If rank 0 has the same error, torchrun ends this wait, and the message stands once.
+        # If rank 0 has the same error, torchrun ends this wait, so it is printed only once.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(3)
         message = f"on rank {distributed.rank()}: {message}"

@@ -34,7 +34,7 @@ def shorten(text: str, keep: slice) -> str:
 
 
 class Log:
-    """Rank 0's. It holds its rows back until `open`, which replaces an earlier run's."""
+    """Only rank 0 has one. Rows wait in memory until `open` replaces an earlier run's files."""
 
     def __init__(self) -> None:
         self.waiting: list[tuple[int, Row, list[Row]]] = []

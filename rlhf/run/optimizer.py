@@ -12,15 +12,11 @@ from rlhf.flags.groups import OptimizerFlags, world_size
 from rlhf.messages import UserError
 
 
-def trained_weights(model: nn.Module) -> list[nn.Parameter]:
-    if trained := [p for p in model.parameters() if p.requires_grad]:
-        return trained
-    raise UserError("no weight is left to train. Raise --num_layers_unfrozen.")
-
-
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """The weights that train, as parameter groups: matrices decay, and biases and norms do not."""
-    trained = trained_weights(model)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if not trained:
+        raise UserError("no weight is left to train. Raise --num_layers_unfrozen.")
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
@@ -55,6 +51,10 @@ def sharded(optimizer: Optimizer) -> Any:
 def local_part(optimizer: Optimizer) -> Optimizer:
     """Of a sharded optimizer, the one that holds this rank's state. Of any other, itself."""
     return getattr(optimizer, "optim", optimizer)
+
+
+def is_sharded(thing: Any) -> bool:
+    return isinstance(thing, Optimizer) and thing is not local_part(thing)
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

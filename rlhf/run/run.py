@@ -1,6 +1,5 @@
 """`Run`: the output folder, the step counter, logs and checkpoints. The loop is the script's."""
 
-import shlex
 import statistics
 import sys
 import time
@@ -12,8 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from rlhf.data import Data
@@ -23,14 +22,14 @@ from rlhf.model import Backbone, Policy
 from rlhf.pretrained.load import choose_device
 from rlhf.pretrained.policies import warn_if_untrained
 from rlhf.pretrained.save import stop_at
-from rlhf.pretrained.source import CARD, Source, read_json, write_json
+from rlhf.pretrained.source import write_json
 from rlhf.run import distributed, settings
-from rlhf.run.distributed import all_ranks_reach, gather, gather_results, on_main_rank, rank
-from rlhf.run.folder import STATE, Folder
-from rlhf.run.guards import Counts, Watch
+from rlhf.run.distributed import all_ranks_reach, gather, on_main_rank, rank
+from rlhf.run.folder import Folder
+from rlhf.run.guards import Counts, Guard
 from rlhf.run.legacy import FirstRelease
 from rlhf.run.log import Log
-from rlhf.run.optimizer import local_part
+from rlhf.run.optimizer import is_sharded
 from rlhf.run.sampler import Sample
 from rlhf.run.saving import Saver
 from rlhf.run.scoring import check_reward
@@ -44,13 +43,14 @@ class Run(FirstRelease):
         """Join the other ranks and claim the output folder. The progress bar shows `show`."""
         self.args, self.data, self.show = args, data, show
         self.total_steps = data.total_steps
-        self.step = self.finished_step = self.saved_step = self.first_step = 0
-        self.evaluated_step = -1
+        self.step = 0  # the one under way, or else the last
+        self.first_step = 0  # where this process took over
+        self.finished_step, self.saved_step, self.evaluated_step = 0, 0, -1  # the last of each
         self.counts = Counts()
         self.seconds: dict[str, float] = {}  # of this step's parts
         self.stop_request = StopRequest()
         self.logger = Log() if is_main_rank() else None
-        self.logs_open = self.holds_result = False
+        self.holds_result = False  # whether the folder holds an earlier run's files
         self.earlier: dict[str, Any] = {}  # the record of the run that this one continues
         active_runs.clear()
         if isinstance(args, GenerativeFlags):
@@ -59,44 +59,18 @@ class Run(FirstRelease):
         args.output_dir = args.output_dir or gather(str(Folder.new(Path(sys.argv[0]).stem)))[0]
         self.folder = Folder(Path(args.output_dir))
         self.checkpoint = on_main_rank(self.open_folder)
-        self.earlier = gather(self.earlier)[0]
-        if self.checkpoint:
-            self.check_folder_is_shared()
+        self.earlier, self.holds_result = gather((self.earlier, self.holds_result))[0]
 
     def open_folder(self) -> Path | None:
         """Returns the checkpoint to resume from, if any."""
-        args, folder, source = self.args, self.folder, Source.of(self.args)
-        for start in filter(None, (source.base, source.adapter, *settings.other_models(args))):
-            path = Path(start).resolve()
-            inside = path.parent if path.name.startswith("checkpoint-") else path
-            if inside == folder.path.resolve():
-                raise UserError(
-                    f"saving would replace the model in {start}. Give another --output_dir."
-                )
+        args, folder = self.args, self.folder
+        settings.check_no_input_is_replaced(args)
         self.holds_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
         if not args.resume:
             return None
         checkpoint = folder.newest_whole_checkpoint()
-        if checkpoint:
-            self.earlier = read_json(checkpoint / STATE)
-        elif folder.has_model():  # starting again is harmless only if it gives the same model
-            record = folder.path / "args.json"
-            stored = read_json(record) if record.exists() else {}
-            self.earlier = stored.get("run", {}) | {"settings": stored}
-        if self.earlier:
-            settings.check_unchanged(self.earlier, args, self.data, checkpoint or folder.path)
-        card = read_json(folder.path / CARD) if (folder.path / CARD).exists() else {}
-        if card.get("steps", 0) > self.total_steps:  # it can be newer than every checkpoint
-            raise UserError(
-                f"resuming would replace the model of {card['steps']} steps in {folder.path} with "
-                f"one of {self.total_steps}. Raise --max_steps, or give another --output_dir."
-            )
+        self.earlier = settings.earlier_run(folder, checkpoint, args, self.data)
         return checkpoint
-
-    def check_folder_is_shared(self) -> None:
-        if world_size() > 1:
-            token = on_main_rank(self.folder.sign)
-            gather_results(lambda: self.folder.check_signature(token))
 
     def keep(self, **things: Any) -> None:
         """Save these in checkpoints and, if the run is resuming, restore them now.
@@ -104,37 +78,33 @@ class Run(FirstRelease):
         The first model is the run's result. The rest may be models, optimizers, anything else with
         a `state_dict`, tensors, dicts, lists and plain objects. Call it again to add more.
         """
-        things = {
-            name: x.module if isinstance(x, DistributedDataParallel) else x
-            for name, x in things.items()
-        }
-        if first := not hasattr(self, "saver"):
+        things = {name: x.module if isinstance(x, DDP) else x for name, x in things.items()}
+        if not hasattr(self, "model"):
             self.begin(next((x for x in things.values() if isinstance(x, Backbone)), None))
         self.saver.add(things)
-        if any(isinstance(x, Optimizer) and x is not local_part(x) for x in things.values()):
-            self.check_folder_is_shared()
+        if world_size() > 1 and (self.checkpoint or any(map(is_sharded, things.values()))):
+            self.folder.check_is_shared()
         if self.checkpoint:
             self.saver.restore(things, self.checkpoint)
-        if first:
-            if self.checkpoint or not gather(self.holds_result)[0]:  # else not before a step: `log`
-                on_main_rank(self.open_logs)
-            active_runs.add(self)
+        if self.checkpoint or not self.holds_result:  # a result to overwrite stays until a step
+            on_main_rank(self.open_logs)
+        active_runs.add(self)
 
     def begin(self, model: Backbone | None) -> None:
+        """Take on the model that will be the run's result, and a checkpoint's step and counts."""
         if model is None:
             raise UserError("run.keep needs the model to save. Give the policy in its first call.")
         args, data, earlier = self.args, self.data, self.earlier
         self.model, self.saver = model, Saver(args, data, self.folder, model)
-        self.watch = Watch(self.saver.kept, self.saver.names, self.counts)
-        models = on_main_rank(lambda: settings.fingerprints(args, data))
-        settings.check_models(earlier, models)
+        self.guard = Guard(self.saver.kept, self.saver.names, self.counts)
+        models = on_main_rank(lambda: settings.check_models(earlier, args, data))
         self.identity = settings.identity(args, data) | {"models": models}
         if isinstance(model, Policy):  # the saved model must stop where its turn ends
             stop_at(model.net, data.end_ids)
             warn_if_untrained(model, data.tokenizer, data.end_id)
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        packed = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]  # two a byte
-        total = sum(p.numel() for p in [*model.parameters(), *packed])
+        four_bit = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]
+        total = sum(p.numel() for p in [*model.parameters(), *four_bit])  # two weights in a byte
         say(
             f"trainable parameters: {trainable:,} of {total:,} ({trainable / total:.2%}); "
             f"{self.total_steps} steps of {args.batch_size} on {world_size()} × "
@@ -143,13 +113,14 @@ class Run(FirstRelease):
         if self.checkpoint:
             say(f"resuming from {self.checkpoint}")
             self.step = self.finished_step = self.saved_step = self.first_step = earlier["step"]
-            self.evaluated_step = earlier.get("evaluated_step", self.step)
-            stored = {"updates": self.step, "not_finite": 0} | earlier  # format 1 lacks these two
+            stored = {"evaluated_step": self.step, "updates": self.step, "not_finite": 0}
+            stored |= earlier  # of which format 1 lacks those three
+            self.evaluated_step = stored["evaluated_step"]
             vars(self.counts).update({name: stored[name] for name in vars(self.counts)})
 
     def open_logs(self) -> None:
-        """Rank 0's: put this run in the place of whatever the folder held."""
-        if self.logs_open or not self.logger:
+        """On rank 0, and once: replace whatever the folder held with this run."""
+        if not self.logger or self.logger.files:
             return
         self.folder.clear_temporary()
         if not self.args.resume:
@@ -160,21 +131,20 @@ class Run(FirstRelease):
             write_json(temporary / "args.json", record)
             (temporary / "args.json").replace(self.folder.path / "args.json")
         self.logger.open(self.folder.path, self.first_step, self.args.report_to, record)
-        self.logs_open = True
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits.
 
         Each step seeds torch's generator afresh, so that dropout is the same after a resume.
         """
-        if not hasattr(self, "saver"):
+        if not hasattr(self, "model"):
             raise UserError("the run has no model to save. Call run.keep before run.steps.")
         if self.model.dtype == torch.float16 and not self.scalers():
             raise UserError(
                 "float16 gradients underflow without loss scaling. Give run.keep the GradScaler."
             )
         self.stop_request.listen()
-        hook = register_optimizer_step_pre_hook(self.watch.before_step)
+        hook = register_optimizer_step_pre_hook(self.guard.before_step)
         total = self.total_steps
         self.bar = tqdm(initial=self.step, total=total, unit="step", disable=not is_main_rank())
         try:
@@ -189,12 +159,12 @@ class Run(FirstRelease):
                 yield self.step
                 self.finished_step = self.step
                 if self.step == self.first_step + 1:
-                    self.watch.report_untrained()
-                if (self.step - self.first_step).bit_count() == 1:  # early on, and then seldom
-                    self.watch.check()
+                    self.guard.report_untrained()
+                if (self.step - self.first_step).bit_count() == 1:  # after 1, 2, 4, 8, … steps
+                    self.guard.check()
                 if self.step < total and (number := self.stop_request.on_any_rank()):
                     self.stop(number)
-        except BaseException:  # otherwise it goes on listening, to protect the final save
+        except BaseException:  # after a normal end, signals wait until `save_model` is done
             self.stop_request.stop_listening()
             raise
         finally:
@@ -236,7 +206,7 @@ class Run(FirstRelease):
             "step_time": time.perf_counter() - self.started,
         }
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
-        if not self.counts.all_skipped:
+        if not self.counts.all_skipped:  # the run has now made progress of its own
             self.open_logs()
         if self.optimizer:
             row["lr"] = self.optimizer.lr
@@ -278,12 +248,12 @@ class Run(FirstRelease):
         return bool(every) and (self.step % every == 0 or self.step == self.total_steps)
 
     def save_checkpoint(self) -> None:
-        if not 0 < self.step == self.saved_step:
+        if self.step > self.saved_step or self.step == 0:
             self.write_checkpoint(self.step, self.args.save_total_limit)
 
     def write_checkpoint(self, step: int, limit: int | None) -> None:
         self.saved_step = step  # even if it fails, so that the error does not lead to another try
-        self.watch.check()
+        self.guard.check()
         on_main_rank(self.open_logs)
         if self.logger:
             self.logger.sync()  # the logs on disk must reach at least as far as the checkpoint
@@ -305,18 +275,16 @@ class Run(FirstRelease):
             if step == self.total_steps and counts.not_finite <= counts.updates:
                 on_main_rank(self.saver.final_model)
             part_way = step < self.step and counts.updates > self.updates_before
-            also = ", and some updates of the next, which will be repeated" * part_way
-            notice(f"saved {step} finished steps{also}. To go on:\n{self.resume_command()}")
+            also = ", and some updates of the next, which will be repeated" if part_way else ""
+            command = settings.resume_command(self.args)
+            notice(f"saved {step} finished steps{also}. To go on:\n{command}")
         except Exception as error:  # reported here, so that the first error is the one raised
             notice(f"could not save the finished steps: {first_line(error)}")
-
-    def resume_command(self) -> str:
-        return shlex.join(settings.resume_command(self.args))
 
     def stop(self, signal_number: int) -> NoReturn:
         self.save_checkpoint()
         self.bar.close()
-        say(f"stopped after step {self.step}. To go on:\n{self.resume_command()}")
+        say(f"stopped after step {self.step}. To go on:\n{settings.resume_command(self.args)}")
         self.close()
         raise SystemExit(128 + signal_number)
 
@@ -327,7 +295,7 @@ class Run(FirstRelease):
         try:
             if counts.not_finite > counts.updates:
                 self.diverged(f"{counts.not_finite} {of_all}")
-            self.watch.check()
+            self.guard.check()
             on_main_rank(self.open_logs)
             on_main_rank(self.saver.final_model)
         finally:

@@ -1,22 +1,21 @@
 """What goes into a checkpoint and into the final model, and how a checkpoint comes back.
 
-The model that the run is for is saved as transformers saves it. Each optimizer has a file for each
-rank that holds some of its state. All else that is kept goes into state.json, with its tensors in
-kept.safetensors. Nothing is pickled.
+The run's result is saved as transformers saves it. Each other thing that is kept has a file,
+NAME-0.safetensors, and a sharded optimizer has one for each rank. Nothing is pickled.
 """
 
 import json
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
@@ -28,9 +27,7 @@ from rlhf.pretrained.save import restore_weights, save_merged, save_model
 from rlhf.pretrained.source import FORMAT, read_json
 from rlhf.run.distributed import gather_results, on_main_rank, rank
 from rlhf.run.folder import STATE, Folder
-from rlhf.run.optimizer import local_part, parameters_of
-
-TENSORS = "kept.safetensors"
+from rlhf.run.optimizer import is_sharded, local_part, parameters_of
 
 
 def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
@@ -74,13 +71,25 @@ def decode(value: Any, read: Callable[[str], Tensor], device: Any = "cpu") -> An
     return value
 
 
-def write_tensors(tensors: dict[str, Tensor], path: Path, header: Any = None) -> None:
-    seen = set()
+def write_state(state: Any, name: str, path: Path) -> None:
+    tensors: dict[str, Tensor] = {}
+    header, seen = json.dumps(encode(state, name, tensors)), set()
     for key, x in tensors.items():  # safetensors refuses tensors that share their memory
         address = x.untyped_storage().data_ptr()
         tensors[key] = (x.clone() if address in seen else x).contiguous()
         seen.add(address)
-    save_file(tensors, path, {"state": json.dumps(header)})
+    save_file(tensors, path, {"state": header})
+
+
+def read_header(file: Any) -> Any:
+    """Of an open file from `write_state`: the state, still to be decoded."""
+    if header := (file.metadata() or {}).get("state"):
+        return json.loads(header)
+    state: dict[str, Any] = {}  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
+    for entry in file.keys():  # noqa: SIM118 (not a dict)
+        weight, key = entry.rsplit(":", 1)
+        state.setdefault(weight, {})[key] = {"$tensor": entry}
+    return {"type": "AdamW", "groups": None, "state": state}
 
 
 def state_of(thing: Any) -> Any:
@@ -123,7 +132,7 @@ def load_into(thing: Any, state: Any) -> None:
 
 
 def advance(schedule: LRScheduler, steps: int) -> None:
-    with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
+    with warnings.catch_warnings(action="ignore"):  # torch expects an optimizer step first
         for _ in range(steps):
             schedule.step()
 
@@ -146,21 +155,20 @@ class Saver:
             elif isinstance(thing, Tensor):
                 self.names.setdefault(thing, name)
         for name, thing in things.items():
-            if isinstance(thing, Optimizer):
-                if not all(p in self.names for p in parameters_of(thing)):
-                    raise UserError(
-                        f"{name} trains weights that checkpoints would lack. "
-                        "Give run.keep their model too."
-                    )
-                encode(self.optimizer_state(thing), name, {})
-            elif thing is not self.model:
-                encode(state_of(thing), name, {})
+            if isinstance(thing, Optimizer) and set(parameters_of(thing)) - self.names.keys():
+                raise UserError(
+                    f"{name} trains weights that checkpoints would lack. "
+                    "Give run.keep their model too."
+                )
+            encode(self.state(thing), name, {})
         self.kept |= things
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        local = local_part(optimizer)
+    def state(self, thing: Any) -> Any:
+        if not isinstance(thing, Optimizer):
+            return state_of(thing)
+        local = local_part(thing)
         weights, states = parameters_of(local), local.state_dict()["state"]
-        groups = [{k: x for k, x in g.items() if k != "params"} for g in optimizer.param_groups]
+        groups = [{k: x for k, x in g.items() if k != "params"} for g in thing.param_groups]
         state = {self.names[weights[index]]: x for index, x in states.items()}
         return {"type": type(local).__name__, "groups": groups, "state": state}
 
@@ -170,57 +178,40 @@ class Saver:
         return self.data.card | {"sampling": {name: getattr(self.args, name) for name in names}}
 
     def checkpoint(self, progress: dict[str, Any], limit: int | None) -> None:
-        """`progress` is the run's own part of state.json. Only the newest `limit` are left."""
-        optimizers = {name: x for name, x in self.kept.items() if isinstance(x, Optimizer)}
-        others: dict[str, Any] = {}
+        """`progress` goes into state.json. Only the newest `limit` checkpoints are left."""
 
         def write() -> None:
-            for name, optimizer in optimizers.items():
-                if is_main_rank() or optimizer is not local_part(optimizer):
-                    tensors: dict[str, Tensor] = {}
-                    header = encode(self.optimizer_state(optimizer), name, tensors)
-                    with self.folder.writing() as folder:
-                        write_tensors(tensors, folder / f"{name}-{rank()}.safetensors", header)
-            if is_main_rank():
-                tensors = {}
-                for name, thing in self.kept.items():
-                    if name not in optimizers and thing is not self.model:
-                        others[name] = encode(state_of(thing), name, tensors)
+            for name, thing in self.kept.items():
+                if not (is_main_rank() or is_sharded(thing)):
+                    continue
                 with self.folder.writing() as folder:
-                    save_model(self.model, self.data.tokenizer, self.card(), self.args, folder)
-                    if tensors:
-                        write_tensors(tensors, folder / TENSORS)
+                    if thing is self.model:
+                        save_model(thing, self.data.tokenizer, self.card(), self.args, folder)
+                    else:
+                        write_state(
+                            self.state(thing), name, folder / f"{name}-{rank()}.safetensors"
+                        )
 
         gather_results(write)
-        state = progress | {"format": FORMAT, "kept": others}
-        on_main_rank(lambda: self.folder.publish_checkpoint(state, limit))
+        on_main_rank(lambda: self.folder.publish_checkpoint(progress | {"format": FORMAT}, limit))
 
     def restore(self, things: dict[str, Any], checkpoint: Path) -> None:
-        state = read_json(checkpoint / STATE)
-        tensors = load_file(checkpoint / TENSORS) if (checkpoint / TENSORS).exists() else {}
+        progress = read_json(checkpoint / STATE)
         # Schedules come last, as they set the learning rates of their optimizers.
-        for name in sorted(things, key=lambda name: isinstance(things[name], LRScheduler)):
-            thing, stored = things[name], state["kept"].get(name)
+        for name, thing in sorted(things.items(), key=lambda x: isinstance(x[1], LRScheduler)):
+            files = sorted(checkpoint.glob(f"{name}-*.safetensors"))
             try:
                 if thing is self.model:
                     restore_weights(self.model, self.args, checkpoint)
-                elif isinstance(thing, Optimizer):
-                    self.restore_optimizer(thing, sorted(checkpoint.glob(f"{name}-*.safetensors")))
-                elif stored is not None and state["format"] == 1:
-                    vars(thing).update(stored)
-                elif isinstance(thing, torch.amp.GradScaler) and not stored:
-                    pass  # the run was not in float16 so far
-                elif stored is not None:
-                    device = "cpu" if isinstance(thing, nn.Module) else self.model.device
-                    load_into(thing, decode(stored, tensors.__getitem__, device))
-                    if isinstance(
-                        thing, LambdaLR
-                    ):  # take the last step again: the run may be longer
-                        thing.last_epoch -= 1
-                        advance(thing, 1)
-                elif isinstance(thing, LRScheduler):  # the first release's scripts had none
-                    advance(thing, state["step"])
-                else:
+                elif files and isinstance(thing, Optimizer):
+                    self.restore_optimizer(thing, files)
+                elif files:
+                    self.restore_other(thing, files[0])
+                elif name in progress.get("kept", ()):  # format 1 held attributes in state.json
+                    vars(thing).update(progress["kept"][name])
+                elif isinstance(thing, LRScheduler):  # the first release's scripts had no schedule
+                    advance(thing, progress["step"])
+                elif not isinstance(thing, GradScaler):  # and no scaler
                     raise ValueError("it was not kept then")
             except (KeyError, ValueError, RuntimeError) as error:
                 raise UserError(
@@ -228,27 +219,28 @@ class Saver:
                     "Resume with the script that saved it, or give another --output_dir."
                 ) from None
 
+    def restore_other(self, thing: Any, path: Path) -> None:
+        device = "cpu" if isinstance(thing, nn.Module) else self.model.device  # a module copies
+        with safe_open(path, "pt") as file:
+            state = decode(read_header(file), file.get_tensor, device)
+        if state or not isinstance(thing, GradScaler):  # a scaler that was off has no state
+            load_into(thing, state)
+        if isinstance(thing, LambdaLR):  # recompute the learning rate: the run may now be longer
+            thing.last_epoch -= 1
+            advance(thing, 1)
+
     def restore_optimizer(self, optimizer: Optimizer, files: list[Path]) -> None:
         """Take from every rank's file whatever belongs to this rank."""
-        if not files:
-            raise ValueError("it was not kept then")
-        local, state = local_part(optimizer), {}
+        local, state, device = local_part(optimizer), {}, self.model.device
         own = {self.names[p]: index for index, p in enumerate(parameters_of(local))}
         for path in files:
             with safe_open(path, "pt") as file:
-                if header := (file.metadata() or {}).get("state"):
-                    stored = json.loads(header)
-                else:  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
-                    stored = {"type": "AdamW", "state": {}}
-                    for entry in file.keys():  # noqa: SIM118 (not a dict)
-                        name, key = entry.rsplit(":", 1)
-                        stored["state"].setdefault(name, {})[key] = {"$tensor": entry}
+                stored = read_header(file)
                 if stored["type"] != type(local).__name__:
                     raise ValueError(f"it was {stored['type']}, and is now {type(local).__name__}")
-                # Straight to the device: the host may not have room for every rank's copy.
-                read = partial(decode, read=file.get_tensor, device=self.model.device)
-                state |= {own[name]: read(x) for name, x in stored["state"].items() if name in own}
-                groups = read(stored.get("groups"))
+                for name in stored["state"].keys() & own.keys():
+                    state[own[name]] = decode(stored["state"][name], file.get_tensor, device)
+                groups = decode(stored["groups"], file.get_tensor, device)
         if groups and len(groups) != len(optimizer.param_groups):
             raise ValueError("it had other parameter groups")
         for group, old in zip(optimizer.param_groups, groups or [], strict=False):
@@ -256,7 +248,7 @@ class Saver:
         local.load_state_dict(local.state_dict() | {"state": state})
 
     def final_model(self) -> None:
-        """Rank 0's. Under `--merge_lora`, the adapter stays until the merged model is whole."""
+        """On rank 0. With `--merge_lora`, the adapter stays until the merged model is whole."""
         card = self.card() | {"steps": self.data.total_steps}
         for save in [save_model, save_merged] if self.args.merge_lora else [save_model]:
             with self.folder.writing() as folder:

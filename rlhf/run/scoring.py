@@ -122,8 +122,8 @@ def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Score
     reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2, options), form)
     model = load_reward_model(args, source, tokenizer, form, limit)
     label, device = find_label(model.net.config, args.reward_label), model.device
-    resting = device if resident or args.load_in_8bit or args.load_in_4bit else torch.device("cpu")
-    model.to(resting)
+    idle_device = device if resident or args.load_in_8bit or args.load_in_4bit else "cpu"
+    model.to(idle_device)
 
     @torch.no_grad()
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
@@ -138,7 +138,7 @@ def classifier_scorer(args: GenerativeFlags, name: str, resident: bool) -> Score
         logits = [
             model(model.collate(examples[i : i + size])) for i in range(0, len(examples), size)
         ]
-        model.to(resting)
+        model.to(idle_device)
         scores = label_score(torch.cat(logits), label, args.reward_as_probability)
         if not scores.isfinite().all():
             raise UserError(f"{name} gave a score that is not finite. Try --torch_dtype float32.")

@@ -1,6 +1,7 @@
 """The record of a run's settings, and the check that a resumed run is still the same run."""
 
 import os
+import shlex
 import sys
 import zlib
 from pathlib import Path
@@ -13,8 +14,8 @@ from rlhf.data import Data
 from rlhf.flags.groups import TrainingFlags, world_size
 from rlhf.flags.parser import declared
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.source import Source
-from rlhf.run.folder import checksum
+from rlhf.pretrained.source import CARD, Source, read_json
+from rlhf.run.folder import STATE, Folder, checksum
 from rlhf.run.guards import few_values
 
 # These shape only the evaluation's samples, unless the script trains on samples.
@@ -22,11 +23,10 @@ SAMPLING_GROUPS = ("SamplingFlags", "RewardFlags")
 
 
 def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
-    """What makes this run the run that it is, as far as is known before any weights load."""
+    """What a resumed run is compared by, apart from its models: script, data and flags."""
     module = type(args).__module__  # the script is the file that declares its flags
-    file = getattr(
-        sys.modules.get("__main__" if module.startswith("rlhf.") else module), "__file__", None
-    )
+    module = "__main__" if module.startswith("rlhf.") else module
+    file = getattr(sys.modules.get(module), "__file__", None)
     script = Path(file) if file and Path(file).is_file() else None  # a notebook has none
     code = {"the script": script}
     if spec := getattr(args, "reward_fn", None):
@@ -47,7 +47,7 @@ def record(identity: dict[str, Any]) -> dict[str, Any]:
     return identity["settings"] | {"run": run, "versions": versions.installed()}
 
 
-def binding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]:
+def deciding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]:
     """The flags that decide the result, each with its rules."""
     return {
         name: rules
@@ -57,9 +57,16 @@ def binding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]:
     }
 
 
-def other_models(args: TrainingFlags) -> list[str | None]:
-    flags = declared(type(args)).items()
-    return [getattr(args, name) for name, (_, rules) in flags if rules.get("model")]
+def check_no_input_is_replaced(args: TrainingFlags) -> None:
+    source, flags = Source.of(args), declared(type(args)).items()
+    others = [getattr(args, name) for name, (_, rules) in flags if rules.get("model")]
+    for model in filter(None, (source.base, source.adapter, *others)):
+        path = Path(model).resolve()
+        folder = path.parent if path.name.startswith("checkpoint-") else path
+        if folder == Path(args.output_dir).resolve():
+            raise UserError(
+                f"saving would replace the model in {model}. Give another --output_dir."
+            )
 
 
 def fingerprint(source: Source) -> int | None:
@@ -80,22 +87,39 @@ def fingerprint(source: Source) -> int | None:
     return sum(marks) if marks else None
 
 
-def fingerprints(args: TrainingFlags, data: Data) -> dict[str, int | None]:
-    """Of every model that decides the result, by the flag that names it."""
-    sources = {"model_name_or_path": Source.of(args)}
-    for name, rules in binding_flags(args, data).items():
+def check_models(earlier: dict[str, Any], args: TrainingFlags, data: Data) -> dict[str, Any]:
+    """Returns the fingerprint of every model that decides the result, by the flag that names it."""
+    models = {"model_name_or_path": fingerprint(Source.of(args))}
+    for name, rules in deciding_flags(args, data).items():
         if rules.get("model") and getattr(args, name):
-            sources[name] = Source.find(args, getattr(args, name))
-    return {name: fingerprint(source) for name, source in sources.items()}
-
-
-def check_models(stored: dict[str, Any], models: dict[str, int | None]) -> None:
-    for name, old in stored.get("models", {}).items():  # format 1 recorded none
+            models[name] = fingerprint(Source.find(args, getattr(args, name)))
+    for name, old in earlier.get("models", {}).items():  # format 1 recorded none
         if old is not None and models.get(name) not in (old, None):
             raise UserError(
                 f"cannot resume: the model that --{name} names has other weights than when the "
                 "run began. Put the old ones back, or start afresh in another --output_dir."
             )
+    return models
+
+
+def earlier_run(
+    folder: Folder, checkpoint: Path | None, args: TrainingFlags, data: Data
+) -> dict[str, Any]:
+    """The record of the run that `--resume` continues, if any. It must be this same run."""
+    earlier = {}
+    if checkpoint:
+        earlier = read_json(checkpoint / STATE)
+    elif folder.has_model():  # starting again is harmless only if it gives the same model
+        stored = folder.read("args.json")
+        earlier = stored.get("run", {}) | {"settings": stored}
+    if earlier:
+        check_unchanged(earlier, args, data, checkpoint or folder.path)
+    if (steps := folder.read(CARD).get("steps", 0)) > data.total_steps:
+        raise UserError(  # the final model can be newer than every checkpoint
+            f"resuming would replace the model of {steps} steps in {folder.path} with "
+            f"one of {data.total_steps}. Raise --max_steps, or give another --output_dir."
+        )
+    return earlier
 
 
 def same(old: Any, new: Any) -> bool:
@@ -114,7 +138,7 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
     if stored.get("kind") != data.kind or other_script:
         raise UserError(f"{where} was not made by this script. Give another --output_dir.")
     changes = []
-    for name in binding_flags(args, data):
+    for name in deciding_flags(args, data):
         new = getattr(args, name)
         old = stored["settings"].get(name, new)  # a flag from a later release cannot have changed
         if not same(old, new):
@@ -135,13 +159,10 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
     for what in edited:  # only reported, as the edit may mend what stopped the run
         notice(f"{what} has changed since {where} was saved")
     if total != old_total:
-        notice(
-            f"the run had {old_total} steps and now has {total}; the schedule follows the new "
-            "length"
-        )
+        notice(f"the run had {old_total} steps and now has {total}, as has its schedule")
 
 
-def resume_command(args: TrainingFlags) -> list[str]:
+def resume_command(args: TrainingFlags) -> str:
     program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]  # the script, or -m NAME
     launcher = ["python"]
     if per_node := os.environ.get("LOCAL_WORLD_SIZE"):
@@ -153,4 +174,4 @@ def resume_command(args: TrainingFlags) -> list[str]:
     flags = sys.argv[1:] or ["--config", "demo"]
     flags += [] if "output_dir" in args.given else ["--output_dir", args.output_dir]
     flags += [] if args.resume else ["--resume"]
-    return [*launcher, *(word for word in program if word != "-u"), *flags]
+    return shlex.join([*launcher, *(word for word in program if word != "-u"), *flags])

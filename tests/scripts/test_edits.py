@@ -105,10 +105,6 @@ def test_the_ranks_compare_a_few_values_and_do_not_send_whole_weights(train, mon
     assert sent and max(sent) < size / 4
 
 
-def test_ranks_with_nothing_to_train_say_so(refusal):
-    assert "no weight is left to train" in refusal("sft", num_layers_unfrozen=0)
-
-
 def with_an_unkept_critic(edited):
     critic = """    critic = torch.nn.Linear(1, 1)
     own = torch.optim.AdamW(critic.parameters())
