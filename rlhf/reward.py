@@ -44,19 +44,19 @@ class RewardModel(Backbone):
         return inputs, len(sequences)
 
     def pooled(self, sequence: Sequence) -> Sequence:
-        """A sequence whose one scored row is the last token that is not the pad id.
+        """A sequence whose one scored position is the last token that is not the pad id.
 
         That is where transformers reads the score, so with pad = EOS a closing EOS is not read.
         """
         last = max((p for p, token in enumerate(sequence.ids) if token != self.pad_id), default=0)
-        return Sequence.join(sequence.ids[: last + 1], [0])  # a dummy answer selects that row
+        return Sequence.join(sequence.ids[: last + 1], [0])  # a dummy answer selects that position
 
     def forward(self, batch: Any) -> Tensor:
         with self.autocast():
             if isinstance(batch, Batch):
                 hidden = self.hidden(batch)
             else:
-                inputs, n_sequences = batch  # a rank without rows runs one row and drops it
+                inputs, n_sequences = batch  # a rank with no examples runs a dummy and drops it
                 return self.net(**inputs).logits[:n_sequences].float()
         return F.linear(hidden.float(), self.net.score.weight.float(), self.net.score.bias)
 

@@ -312,7 +312,8 @@ class RolloutFlags(GenerativeFlags):
                 "rollouts must come from the distribution that is trained, or the KL goes wrong. "
                 "Drop --top_k and --top_p, and keep --temperature above 0."
             )
-        eighth = self.batch_size // (8 * self.gradient_accumulation_steps)  # by default, one a rank
+        # With the default batch of 8 for each rank, an eighth is one rollout for each rank.
+        eighth = self.batch_size // (8 * self.gradient_accumulation_steps)
         self.mini_batch_size = self.mini_batch_size or max(eighth, 1)
         if self.rollouts_per_update > self.rollouts_per_step:
             raise UserError(

@@ -28,7 +28,7 @@ BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-# A later source that gives one of these also clears what an earlier source said another way.
+# A flag on the command line also clears its alternatives, where the config file gave those.
 DISPLACES = {
     "num_train_epochs": ["max_steps"],
     "batch_size": ["per_device_train_batch_size"],
@@ -197,7 +197,7 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
     for name, (_, rules) in declared(cls).items():
         if rules.get("commas") and name in settings:
             settings[name] = [p.strip() for p in ",".join(settings[name]).split(",") if p.strip()]
-    for name, value in settings.items():  # no shell has read a config file
+    for name, value in settings.items():  # no shell expands ~ in a config file
         if isinstance(value, str) and value.startswith("~/"):
             settings[name] = str(Path(value).expanduser())
     args = cls(given=frozenset(settings), **settings)

@@ -132,7 +132,7 @@ class Folder:
         return None
 
     def remove_model(self) -> None:
-        for pattern in MODEL_FILES:  # the markers go first
+        for pattern in MODEL_FILES:  # markers first, so that half a model never opens
             for path in self.path.glob(pattern):
                 if path.is_dir():
                     shutil.rmtree(path)

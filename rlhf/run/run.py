@@ -86,7 +86,8 @@ class Run(FirstRelease):
             self.folder.check_is_shared()
         if self.checkpoint:
             self.saver.restore(things, self.checkpoint)
-        if self.checkpoint or not self.holds_result:  # a result to overwrite stays until a step
+        # Under --overwrite_output_dir, the old result stays until `log` has seen a step.
+        if self.checkpoint or not self.holds_result:
             on_main_rank(self.open_logs)
         active_runs.add(self)
 
@@ -114,7 +115,7 @@ class Run(FirstRelease):
             say(f"resuming from {self.checkpoint}")
             self.step = self.finished_step = self.saved_step = self.first_step = earlier["step"]
             stored = {"evaluated_step": self.step, "updates": self.step, "not_finite": 0}
-            stored |= earlier  # of which format 1 lacks those three
+            stored |= earlier  # the three above are defaults for format 1, which lacks them
             self.evaluated_step = stored["evaluated_step"]
             vars(self.counts).update({name: stored[name] for name in vars(self.counts)})
 
@@ -206,7 +207,7 @@ class Run(FirstRelease):
             "step_time": time.perf_counter() - self.started,
         }
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
-        if not self.counts.all_skipped:  # the run has now made progress of its own
+        if not self.counts.all_skipped:
             self.open_logs()
         if self.optimizer:
             row["lr"] = self.optimizer.lr

@@ -34,7 +34,7 @@ class PolicySampler:
         own = policy.net.generation_config.eos_token_id
         ends = [*data.end_ids, *(own if isinstance(own, list) else [own])]
         self.sampling = sampling_of(args, [i for i in dict.fromkeys(ends) if i is not None])
-        self.calls: dict[int, int] = {}  # so far, in each step
+        self.calls: dict[int, int] = {}  # step → the number of calls so far
 
     def __call__(
         self,

@@ -220,7 +220,8 @@ class Saver:
                 ) from None
 
     def restore_other(self, thing: Any, path: Path) -> None:
-        device = "cpu" if isinstance(thing, nn.Module) else self.model.device  # a module copies
+        # A module is filled in place, so its state need not take up room on the device.
+        device = "cpu" if isinstance(thing, nn.Module) else self.model.device
         with safe_open(path, "pt") as file:
             state = decode(read_header(file), file.get_tensor, device)
         if state or not isinstance(thing, GradScaler):  # a scaler that was off has no state
