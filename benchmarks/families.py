@@ -22,11 +22,13 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
 from rlhf.batch import Example, Sequence
+from rlhf.decoding import Decoder
 from rlhf.flags import TrainingFlags
 from rlhf.generate import Sampling, generate
 from rlhf.messages import UserError, first_line
 from rlhf.pretrained import load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
+from rlhf.probe import choose_decoder
 
 # Models that also read images and that AutoModelForCausalLM does not open.
 WITH_VISION = """mistral3 mistral4 llava aya_vision cohere2_vision idefics3 smolvlm internvl lfm2_vl
@@ -85,6 +87,11 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "qwen2_vl_text": MROPE,
     "qwen2_5_vl_text": MROPE,
+}
+# Checks that fail for a fault of the other library. They run all the same.
+THEIR_FAULTS = {
+    ("laguna", "lora"): "peft garbles the names of the shared experts' adapters as it loads them",
+    ("youtu", "export"): "transformers zeroes the pad token's embedding as it loads the model",
 }
 
 # No token comes twice: sparse attention would break the tie between two equal keys at random.
@@ -208,7 +215,7 @@ def check_sampler(folder: Path, output: Path) -> str:
             for step in (0, 2):
                 want = logits_of(net, prompt + sample.ids[:step])[-1].log_softmax(-1)
                 same(seen[step][i], want)
-    return "cached" if any(policy.decoders.values()) else "uncached"
+    return "uncached" if choose_decoder(policy, len(SHORT)) is Decoder else "cached"
 
 
 def check_lora(folder: Path, output: Path) -> str:
@@ -276,6 +283,8 @@ def sweep(family: str, root: Path) -> dict[str, str]:
             results[name] = f"refused: {error}"
         except Exception as error:
             results[name] = f"FAILED: {type(error).__name__} {' '.join(str(error).split())[:200]}"
+            if isinstance(error, AssertionError) and (family, name) in THEIR_FAULTS:
+                results[name] = f"differs: {THEIR_FAULTS[family, name]}"
     return results
 
 

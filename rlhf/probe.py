@@ -58,9 +58,9 @@ def find_transform(policy: Policy) -> Transform | None:
 
 
 def attention_window(model: Backbone) -> float:
-    """How far back every layer sees. Our attention has no sliding window, so it stops there."""
+    """How far back every layer sees. Our attention is neither windowed nor sparse."""
     config = model.net.config.get_text_config()
-    names = ("sliding_window", "attention_chunk_size")
+    names = ("sliding_window", "attention_chunk_size", "index_topk")
     return min(
         size if (size := getattr(config, name, None) or 0) > 0 else math.inf for name in names
     )
@@ -122,7 +122,9 @@ def why_not_packed(model: Backbone, max_length: int) -> str | None:
 def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
     """The fastest that gives the model's own logits, for sequences of up to `length` tokens."""
     if length > policy.batch_limit:  # cached keys would go stale when a sequence passes it
-        notice(f"sequences may pass {policy.batch_limit} tokens, so this model samples slowly")
+        if Decoder not in policy.decoders:
+            notice(f"past {policy.batch_limit} tokens this model samples slowly, with no cache")
+        policy.decoders[Decoder] = True
         return Decoder
     packs = policy.packed and length <= policy.window
     candidates = [

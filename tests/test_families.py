@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from benchmarks import families
 from benchmarks.families import EXAMPLES, flags, logprobs_of, plain, same
+from rlhf import probe
 from rlhf.messages import UserError
 from rlhf.pretrained import adapters, load_frozen, load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
@@ -19,7 +21,6 @@ from tests import running, tiny
 QUICK = {
     "phi3": "logprobs sampler",  # LongRoPE
     "phimoe": "logprobs lora",  # a router that subclasses Linear
-    "doge": "logprobs",  # a mask of its own
     "llama4": "logprobs sampler lora export",  # no `base_model`; scales queries by their column
     "falcon_mamba": "logprobs",  # a norm without weights
     "mamba": "lora",
@@ -27,7 +28,7 @@ QUICK = {
     "jamba": "lora",
     "nemotron_h": "lora",
     "falcon_h1": "lora",
-    "deepseek_v32": "lora",  # reads the type of a layer's weight
+    "deepseek_v32": "logprobs lora",  # sparse attention; reads the type of a layer's weight
     "mistral3": "logprobs sampler lora export",  # not a causal model to transformers
     "gemma3": "reward export",
     "gemma4": "logprobs",
@@ -54,6 +55,23 @@ def test_a_family_agrees_with_transformers(tiny_model, tmp_path, family, check):
     assert families.CHECKS[check](tiny_model(family), tmp_path)
 
 
+def test_doge_keeps_its_own_mask(tiny_model, tmp_path):
+    folder = tiny_model("doge")
+    first = [families.logits_of(plain(folder), [2, token])[0] for token in (3, 4)]
+    if torch.allclose(*first, atol=1e-5):
+        assert families.check_logprobs(folder, tmp_path) == "padded"
+    else:  # in transformers 5.17 the model itself is not causal
+        with pytest.raises(UserError, match="see later ones.*newer transformers"):
+            families.check_logprobs(folder, tmp_path)
+
+
+@pytest.mark.parametrize("check", ["logprobs", "sampler"])
+def test_the_sweep_notices_a_long_neighbour(tiny_model, tmp_path, monkeypatch, check):
+    monkeypatch.setattr(probe, "batch_limit", lambda _: math.inf)
+    with pytest.raises(AssertionError, match="not close"):
+        families.CHECKS[check](tiny_model("phi3"), tmp_path)
+
+
 def test_under_longrope_only_long_batches_give_up_packing(tiny_model):
     policy = load_policy(flags(tiny_model("phi3")), families.tokenizer())
     assert policy.can_pack(EXAMPLES[1:]) and not policy.can_pack(EXAMPLES)
@@ -67,7 +85,11 @@ def test_under_longrope_only_long_batches_give_up_packing(tiny_model):
     same(policy(policy.collate(EXAMPLES)).logp, logprobs_of(plain(tiny_model("phi3"))))
 
 
-def test_mpt_is_held_to_its_max_seq_len(tiny_model, train, saved):
+def test_lengths_are_held_to_the_models_positions(tiny_model, train, saved, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0}  # past its limit, it keeps state between batches
+    dynamic = tiny.save(tmp_path / "dynamic", "llama", rope_parameters=rope)
+    with pytest.raises(UserError, match="does not fit the model's 2048 positions"):
+        train("sft", model=dynamic, max_length=2049)
     with pytest.raises(UserError, match="does not fit the model's 128 positions"):
         train("sft", model=tiny_model("mpt"), max_length=129)
     args, short = flags(saved(), max_length=65), saved(n_positions=64)
@@ -111,6 +133,15 @@ def test_a_run_resumes_with_the_targets_that_it_began_with(tiny_model, train, mo
     train("sft", output=folder, resume=True, **options)
     assert any("out_proj" in name for name in want) and len(running.steps(folder)) == 2
     torch.testing.assert_close(load_file(folder / adapters.WEIGHTS), want, atol=0, rtol=0)
+
+
+def test_a_merged_result_keeps_the_processor(saved, train, tmp_path):
+    start = shutil.copytree(saved("gemma3"), tmp_path / "start")
+    names = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+    for name in names:
+        (start / name).write_text(json.dumps({"from": name}), encoding="utf-8")
+    folder = train("sft", model=start, use_peft=True, merge_lora=True, max_steps=1)
+    assert all((folder / name).read_bytes() == (start / name).read_bytes() for name in names)
 
 
 def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_path, capsys):

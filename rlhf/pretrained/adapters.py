@@ -33,10 +33,11 @@ PLAIN: dict[str, list[Any]] = {
 
 def blocks_of(net: Any) -> nn.ModuleList:
     """The language model's layers, not a vision tower's."""
-    text = net.config.get_text_config()
-    owners = [m for m in net.modules() if type(getattr(m, "config", text)) is type(text)]
-    lists = [child for m in owners for child in m.children() if isinstance(child, nn.ModuleList)]
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    text, found = type(net.config.get_text_config()), []
+    for owner in net.modules():
+        is_text = not hasattr(owner, "config") or type(owner.config) is text
+        found += [(is_text, m) for m in owner.children() if isinstance(m, nn.ModuleList)]
+    return max(found, key=lambda x: (x[0], sum(p.numel() for p in x[1].parameters())))[1]
 
 
 def matching(net: Any, patterns: list[str] | str) -> list[str]:
@@ -183,7 +184,12 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
 def stored_labels(source: Source) -> int:
     """An adapter's config does not say how many labels its head has; the head's shape does."""
     stored = load_file(path) if source.adapter and (path := source.file(WEIGHTS)) else {}
-    heads = ("score.weight", ".classifier.weight", "classifier.out_proj.weight")
+    heads = (
+        "score.weight",
+        ".classifier.weight",
+        "classifier.out_proj.weight",
+        "head.out_proj.weight",
+    )
     return next((len(x) for key, x in stored.items() if key.endswith(heads)), 0)
 
 

@@ -45,7 +45,8 @@ def load_policy(
     load.place(policy, device)
     if not probe.is_causal(policy):
         raise UserError(
-            f"{source.name} reads ahead, like an encoder. Give a causal language model."
+            f"{source.name} lets a token see later ones, as an encoder does. Give a causal "
+            "language model or, if it is one, try a newer transformers."
         )
     policy.transform = probe.find_transform(policy)
     if isinstance(args, TuningFlags):

@@ -44,19 +44,21 @@ def save_model(
         if net.can_generate():
             net.generation_config.save_pretrained(folder)
     else:
-        save_whole(net, folder)
+        save_whole(net, tokenizer, folder)
     if model.heads is not None:
         save_file(model.heads.state_dict(), folder / HEADS)
     tokenizer.save_pretrained(folder)
     write_json(folder / CARD, {"format": FORMAT} | card)
 
 
-def save_whole(net: Any, folder: Path) -> None:
+def save_whole(net: Any, tokenizer: Any, folder: Path) -> None:
     """A model that also reads images keeps its class, its vision tower and its processor."""
     source = getattr(net, "multimodal_source", None)
     if source:
+        # The processor would prefer this file to the template that the tokenizer saves.
+        template = () if tokenizer.chat_template else ("chat_template.json",)
         try:
-            for name in PROCESSOR_FILES:
+            for name in (*PROCESSOR_FILES, *template):
                 if path := source.file(name, source.base):
                     shutil.copyfile(path, folder / name)
             if net.config.get_text_config() is net.config:
@@ -85,10 +87,10 @@ def with_vision_tower(net: Any, source: Source) -> Any:
 def save_merged(
     model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
-    """Merge the adapter in the output folder into a fresh base: the one in memory is rounded."""
+    """Merge the adapter in the output folder into a fresh base: the one in memory may be bf16."""
     unquantized = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
     source, classifier = Source.find(args, args.output_dir), not model.net.can_generate()
-    net, _ = load_net(unquantized, source, tokenizer, classifier)
+    net, _ = load_net(unquantized, source, tokenizer, classifier, new_head=classifier)
     adapters.merge_adapter(net.float())
     net.config.get_text_config().pad_token_id = model.net.config.get_text_config().pad_token_id
     if net.can_generate():

@@ -63,10 +63,10 @@ class Source:
         transformers.logging.set_verbosity_error()  # `load_net` checks for missing weights itself
         transformers.logging.disable_progress_bar()
         options = {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
-        for path in filter(None, (name, adapter)):
-            is_local = path.startswith((".", "~")) or Path(path).is_absolute()
-            if is_local and not Path(path).is_dir():
-                raise UserError(f"there is no model folder {path}. Give a folder or a hub name.")
+        for given in filter(None, (name, adapter)):
+            is_local = given.startswith((".", "~")) or Path(given).is_absolute()
+            if is_local and not Path(given).is_dir():
+                raise UserError(f"there is no model folder {given}. Give a folder or a hub name.")
         if revision and Path(name).is_dir():
             raise UserError(f"{name} is a folder, which has no revisions. Drop --revision.")
         source = Source(name, name, adapter, options, {name: revision})
