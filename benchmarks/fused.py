@@ -33,7 +33,8 @@ def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def torch_chunked(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    options = torch.nn.LinearCrossEntropyOptions()
+    """In chunks of 512 tokens: on a CPU, its default of a few takes ten times as long."""
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=512, chunking_method=None)
     head = weight.to(hidden.dtype)
     return F.linear_cross_entropy(hidden, head, targets, reduction="none", options=options)
 

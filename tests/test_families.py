@@ -142,6 +142,8 @@ def test_a_merged_result_keeps_the_processor(saved, train, tmp_path):
         (start / name).write_text(json.dumps({"from": name}), encoding="utf-8")
     folder = train("sft", model=start, use_peft=True, merge_lora=True, max_steps=1)
     assert all((folder / name).read_bytes() == (start / name).read_bytes() for name in names)
+    train("sft", folder, overwrite_output_dir=True, max_steps=1)  # a model of text alone
+    assert not any((folder / name).exists() for name in names)
 
 
 def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_path, capsys):

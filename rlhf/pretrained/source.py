@@ -82,7 +82,7 @@ class Source:
             )
         with loading(f"the adapter {source.adapter}"):
             config = read_json(path)
-        trained_on = config.get("base_model_name_or_path") or ""
+        trained_on: str = config.get("base_model_name_or_path") or ""
         if not (adapter or trained_on):
             raise UserError(f"{name} names no base model. Give that, and this as --peft_path.")
         source.base = name if adapter else trained_on

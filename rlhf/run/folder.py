@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from rlhf.messages import UserError, first_line, notice
+from rlhf.pretrained.save import PROCESSOR_FILES
 from rlhf.pretrained.source import CARD, check_format, read_json, write_json
 from rlhf.run.distributed import gather, on_main_rank
 
@@ -25,7 +26,7 @@ MODEL_FILES = (
     *MARKERS,
     *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "rlhf.json"),
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    "additional_chat_templates",
+    *("additional_chat_templates", "chat_template.json", *PROCESSOR_FILES),
 )
 
 
