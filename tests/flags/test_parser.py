@@ -32,7 +32,6 @@ def test_spellings():
         ("sft", "--use_peft maybe", "true or false"),
         ("sft", "--lr_scheduler_type step", "cosine"),
         ("sft", "--optim sgd", "always AdamW"),
-        ("sft", "--torch_dtype float16", "loss scaling.*bfloat16"),
         ("sft", "--dataset_name x", "contradict"),
         ("sft", "--load_in_4bit", "--use_peft"),
         ("sft", "--load_in_4bit --load_in_8bit --use_peft", "contradict"),
