@@ -144,7 +144,7 @@ class PackedDecoder(Decoder):
         return logits.clone(), hidden.clone()  # the caller's own, to keep or to change
 
     def forward(self, tokens: Tensor, length: int) -> Prediction:
-        """Its shapes follow from the arguments' alone, and it never waits for the device."""
+        """Its shapes depend only on the batch and `length`, and it never waits for the device."""
         positions = self.positions[: len(tokens)]
         visible = torch.arange(length, device=tokens.device) <= positions[:, None]  # [B, length]
         mask = torch.where(visible, 0, -torch.inf).to(self.policy.dtype)[:, None, None]

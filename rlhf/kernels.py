@@ -145,5 +145,8 @@ def decode_attention(
     blocks = [max(triton.next_power_of_2(size), 16) for size in sizes]  # as tl.dot needs
     inputs = (q, k, v, keys, values, positions, out, scale, keys.shape[2])
     with torch.cuda.device_of(q):
-        decode_kernel[k.shape[:2]](*inputs, *sizes, *blocks, max(8192 // blocks[1], 16))
+        # Two stages of 16 KB of keys and of values fit a small GPU's shared memory.
+        decode_kernel[k.shape[:2]](
+            *inputs, *sizes, *blocks, max(8192 // blocks[1], 16), num_stages=2
+        )
     return out
