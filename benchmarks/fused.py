@@ -66,7 +66,8 @@ def contenders() -> dict[str, Contender]:
     found: dict[str, Contender] = {"ours": ours, "plain": plain, "compiled": plain}
     if hasattr(F, "linear_cross_entropy"):
         found["linear_cross_entropy"] = torch_chunked
-    peers = [trl, liger_kernel, cut_cross_entropy] if CUDA else [trl]
+    peers = [trl] if importlib.util.find_spec("datasets") else []  # its backward imports that
+    peers += [liger_kernel, cut_cross_entropy] if CUDA else []
     return found | {f.__name__: f for f in peers if importlib.util.find_spec(f.__name__)}
 
 

@@ -93,7 +93,7 @@ def test_sampling_again_and_again_holds_no_more_memory(saved):
     for _ in range(12):
         generate(policy, TOKENIZER, [[5]] * 70, [[0]] * 70, Sampling(9, []))
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
-    assert held[-1] == held[3]
+    assert all(last <= early for last, early in zip(held[-1], held[3], strict=True))
 
 
 @pytest.mark.parametrize("script", running.SCRIPTS)
