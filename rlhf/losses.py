@@ -44,7 +44,8 @@ def reward_loss(
 def log_odds(logp: Tensor) -> Tensor:
     """log(p / (1 − p)), finite in value and gradient even as p nears 1."""
     logp = logp.to(torch.promote_types(logp.dtype, torch.float32))
-    a, log_half = logp.clamp(max=-1e-12), -math.log(2)
+    # Not clamp, whose gradient at the bound itself depends on the version of torch.
+    a, log_half = torch.where(logp > -1e-12, -1e-12, logp), -math.log(2)
     # Each form is accurate on one side of p = ½. The clamp keeps the unused one's gradient finite.
     unlikely = torch.log1p(-a.clamp(max=log_half).exp())
     likely = torch.log(-a.expm1())
