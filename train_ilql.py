@@ -17,9 +17,9 @@ backbone carries the policy and all the heads; the paper has a model for each.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,16 +27,17 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.heads import ILQLHeads
-from rlhf.losses import ilql_loss
+from rlhf.losses import Stats, ilql_loss
 from rlhf.messages import notice
+from rlhf.model import Policy
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import episode_rewards
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -52,7 +53,7 @@ class Args(GenerativeFlags):
     alpha: float = flag(1e-4, "how far a sync moves the targets", above=0, at_most=1)
     steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
     two_qs: bool = flag(True, "false: one Q head")
-    decode_beta: list[float] = flag([1.0, 4.0], "steering strengths to evaluate", harmless=True)
+    decode_beta: list[float] = flag([1.0, 4.0], "steering strengths to evaluate", may_change=True)
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
 
     per_device_train_batch_size: int = 2
@@ -67,6 +68,28 @@ class Args(GenerativeFlags):
     has_grad_scaler = True
 
 
+def loss_of(
+    model: Any, batch: Batch, n_tokens: int, mean: float, std: float, args: Args
+) -> tuple[Tensor, Stats]:
+    """A micro-batch's share of the loss. The count is that of the whole step."""
+    logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
+    return ilql_loss(
+        logp,
+        values.q,
+        values.q_logsumexp,
+        values.target_q,
+        values.v,
+        rewards=episode_rewards(batch, mean, std),
+        done=batch.is_last,
+        n_tokens=n_tokens,
+        tau=args.tau,
+        gamma=args.gamma,
+        beta=args.beta,
+        cql_scale=args.cql_scale,
+        awac_scale=args.awac_scale,
+    )
+
+
 def main(args: Args) -> None:
     data = load_data(args, "rewarded")
     run = Run(args, data, show=("loss", "losses/loss_q", "losses/loss_awac"))
@@ -75,8 +98,7 @@ def main(args: Args) -> None:
     add_heads(policy, heads, args)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -85,81 +107,70 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    reward_std, reward_mean = map(float, torch.std_mean(data.train_rewards()))
+    std, mean = map(float, torch.std_mean(data.train_rewards()))  # rewards are standardised
     still_random = (1 - args.alpha) ** (run.total_steps // args.steps_for_target_q_sync)
     if still_random > 0.5:
         notice(f"the target heads will keep {still_random:.0%} of their start. Raise --alpha.")
 
-    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these examples, of which each rank runs its share in micro-batches."""
+    if run.eval_due():
+        evaluate(args, run, policy, sampler, reward)
+    for step in run.steps():
+        examples = data.examples(step)
         n_tokens = count_answer_tokens(examples)
         metrics = Metrics()
         batches = micro_batches(policy, examples, args.micro_batch_tokens)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
-                loss, stats = ilql_loss(
-                    logp,
-                    values.q,
-                    values.q_logsumexp,
-                    values.target_q,
-                    values.v,
-                    rewards=episode_rewards(batch, reward_mean, reward_std),
-                    done=batch.is_last,
-                    n_tokens=n_tokens,
-                    tau=args.tau,
-                    gamma=args.gamma,
-                    beta=args.beta,
-                    cql_scale=args.cql_scale,
-                    awac_scale=args.awac_scale,
-                )
-                if backward:
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]
+            loss, stats = loss_of(model, batch, n_tokens, mean, std, args)
+            scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
-        return metrics.total() | {"tokens": n_tokens}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    def token_values(batch: Batch) -> list[Tensor]:
-        """Q̄ − V, by which sampling is steered, and V."""
-        values = policy(batch).heads
-        return [values.target_q - values.v, values.v]
-
-    @torch.no_grad()
-    def evaluate() -> None:
-        held_out = data.held_out()
-        metrics = run_loss(held_out, backward=False) if held_out else {}
-        samples = []
-        for decode_beta in args.decode_beta:
-            steer = partial(heads.steer, beta=decode_beta)
-            samples += sampler(data.eval_prompts, steer=steer, tags={"beta": decode_beta})
-        scores = reward(samples)
-        run.log_eval(metrics, samples, scores)
-        if examples := [sample.as_example() for sample in samples]:
-            q_minus_v, v = per_token(policy, examples, args.micro_batch_tokens, token_values)
-            run.log_rollouts(samples, scores, q_minus_v=q_minus_v, value=v)
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        metrics = run_loss(data.examples(step), backward=True)
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
         if step % args.steps_for_target_q_sync == 0:
             heads.sync_targets(args.alpha)
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, reward: Reward) -> None:
+    metrics = Metrics()
+    if examples := run.data.held_out():
+        n_tokens = count_answer_tokens(examples)
+        std, mean = map(float, torch.std_mean(run.data.train_rewards()))
+        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
+            metrics.add(loss_of(policy, batch, n_tokens, mean, std, args)[1])
+    samples = []
+    for decode_beta in args.decode_beta:
+        steer = partial(policy.heads.steer, beta=decode_beta)
+        samples += sampler(run.data.eval_prompts, steer=steer, tags={"beta": decode_beta})
+    scores = reward(samples)
+    run.log_eval(metrics.total(), samples, scores)
+    if examples := [sample.as_example() for sample in samples]:
+        read = partial(token_values, policy)
+        q_minus_v, v = per_token(policy, examples, args.micro_batch_tokens, read)
+        run.log_rollouts(samples, scores, q_minus_v=q_minus_v, value=v)
+
+
+def token_values(policy: Policy, batch: Batch) -> list[Tensor]:
+    """Q̄ − V, by which sampling is steered, and V."""
+    values = policy(batch).heads
+    return [values.target_q - values.v, values.v]
 
 
 if __name__ == "__main__":

@@ -12,21 +12,23 @@ prompt too. Unlike it, we compare a conversation's last turn, and add no BOS tha
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example
+from rlhf.batch import Batch, Example
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
-from rlhf.losses import orpo_loss
+from rlhf.losses import Stats, orpo_loss
+from rlhf.model import Policy
 from rlhf.pretrained import load_policy
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -45,14 +47,29 @@ class Args(GenerativeFlags):
     has_grad_scaler = True
 
 
+def count_nll_tokens(pairs: list[Example], args: Args) -> int:
+    chosen = [pair.sequences[0] for pair in pairs]
+    return sum(len(s.ids) - 1 if args.nll_on_prompt else sum(s.is_answer) for s in chosen)
+
+
+def loss_of(
+    model: Any, batch: Batch, n_tokens: int, n_pairs: int, args: Args
+) -> tuple[Tensor, Stats]:
+    """A micro-batch's share of the loss. The counts are those of the whole step."""
+    # Pair after pair: the prompt if included, the chosen answer, the rejected one.
+    logp = model(batch).logp  # [N]
+    a_w, a_l = batch.answer_mean(logp).view(-1, 2).unbind(1)  # [pairs] each
+    chosen_logp = logp[batch.seq % 2 == 0]
+    return orpo_loss(chosen_logp, a_w, a_l, n_tokens, n_pairs, beta=args.beta)
+
+
 def main(args: Args) -> None:
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "rewards/margins", "rewards/accuracies"))
     policy = load_policy(args, data.tokenizer)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -61,52 +78,48 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these pairs, of which each rank runs its share in micro-batches."""
-        chosen = [pair.sequences[0] for pair in pairs]
-        n_tokens = sum(len(s.ids) - 1 if args.nll_on_prompt else sum(s.is_answer) for s in chosen)
+    if run.eval_due():
+        evaluate(args, run, policy, sampler, reward)
+    for step in run.steps():
+        pairs = data.examples(step)
+        n_tokens = count_nll_tokens(pairs, args)
         metrics = Metrics()
         batches = micro_batches(policy, pairs, args.micro_batch_tokens, args.nll_on_prompt)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                # Pair after pair: the prompt if included, the chosen answer, the rejected one.
-                logp = model(batch).logp  # [N]
-                a_w, a_l = batch.answer_mean(logp).view(-1, 2).unbind(1)  # [pairs] each
-                chosen_logp = logp[batch.seq % 2 == 0]
-                loss, stats = orpo_loss(chosen_logp, a_w, a_l, n_tokens, len(pairs), beta=args.beta)
-                if backward:
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]
+            loss, stats = loss_of(model, batch, n_tokens, len(pairs), args)
+            scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
-        return metrics.total() | {"tokens": n_tokens}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    @torch.no_grad()
-    def evaluate() -> None:
-        held_out = data.held_out()
-        metrics = run_loss(held_out, backward=False) if held_out else {}
-        samples = sampler(data.eval_prompts)
-        run.log_eval(metrics, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        metrics = run_loss(data.examples(step), backward=True)
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, reward: Reward) -> None:
+    metrics = Metrics()
+    if pairs := run.data.held_out():
+        n_tokens = count_nll_tokens(pairs, args)
+        for batch in micro_batches(policy, pairs, args.micro_batch_tokens, args.nll_on_prompt):
+            metrics.add(loss_of(policy, batch, n_tokens, len(pairs), args)[1])
+    samples = sampler(run.data.eval_prompts)
+    run.log_eval(metrics.total(), samples, reward(samples))
 
 
 if __name__ == "__main__":

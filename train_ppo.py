@@ -17,8 +17,9 @@ are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,17 +27,17 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.heads import ValueHead
 from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
-from rlhf.model import Reference
+from rlhf.model import Policy, Reference
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.metrics import mean_of, mean_over_tokens
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
@@ -68,6 +69,14 @@ class Args(RolloutFlags):
     has_grad_scaler = True
 
 
+def read_tokens(
+    policy: Policy, reference: Reference, temperature: float, batch: Batch
+) -> list[Tensor]:
+    """log π_old, v_old and log π_ref. The sampler's own log-probs would round differently."""
+    logp, _, values = policy(batch, temperature)
+    return [logp, values, reference(batch, temperature).logp]
+
+
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
@@ -82,8 +91,7 @@ def main(args: Args) -> None:
         else FixedKLController(args.init_kl_coef)
     )
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -92,96 +100,90 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler, kl=kl)
 
-    def score_old(batch: Batch) -> list[Tensor]:
-        """log π_old, v_old and log π_ref, recomputed: cached decoding rounds differently."""
-        logp, _, values = policy(batch, args.temperature)
-        return [logp, values, reference(batch, args.temperature).logp]
+    if run.eval_due():
+        evaluate(run, sampler, reward)
+    for step in run.steps():
+        # Sample.
+        samples = sampler(data.prompts(step), step)
+        rollouts = [sample.as_example() for sample in samples]
+        run.lap("sampling")
 
-    def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
-        """Sample and score a step's rollouts, and work out how good each token was."""
-        with run.timed("sampling"):
-            samples = sampler(data.prompts(step), step)
-            rollouts = [sample.as_example() for sample in samples]
-        with run.timed("scoring"):
-            scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
-            logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
+        # Score each answer, and each of its tokens.
+        scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
         unfinished = torch.tensor([not sample.completion.ended for sample in samples])
         scores -= args.missing_eos_penalty * unfinished
+        read = partial(read_tokens, policy, reference, args.temperature)
+        logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, read)  # [N]
+        run.lap("scoring")
 
+        # How good was each token?
         lengths = [rollout.n_answer_tokens for rollout in rollouts]
         rewards = token_rewards(logp - ref_logp, scores, lengths, kl.coef)
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
         returns = advantages + values
         advantages = whiten(advantages)
-        run.log_rollouts(samples, scores, advantage=advantages, kl=logp - ref_logp, value=values)
         buffer = RolloutBuffer(
             rollouts, logp=logp, values=values, returns=returns, advantages=advantages
         )
-        return buffer, rollout_stats(scores, logp, ref_logp)
+        run.log_rollouts(samples, scores, advantage=advantages, kl=logp - ref_logp, value=values)
 
-    @run.timed("updates")
-    def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
-        """One update of the weights, of which each rank runs its share in micro-batches."""
-        n_tokens = count_answer_tokens(minibatch)
-        metrics = Metrics()
-        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                old = buffer.at(batch)
-                logp, entropy, values = model(batch, args.temperature, entropy=True)
-                policy_loss, policy_stats = ppo_policy_loss(
-                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
-                )
-                value_loss, value_stats = ppo_value_loss(
-                    values, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
-                )
-                loss = policy_loss + args.vf_coef * value_loss
-                scaler.scale(loss * world_size()).backward()
-            metrics.add(policy_stats | value_stats | {"loss": loss})
-            metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
-        totals = metrics.total()
-
-        scaler.unscale_(optimizer)
-        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-        if math.isfinite(grad_norm) and totals["ppo/policy/ratio"] <= args.ratio_threshold:
-            optimizer.step()
-        else:
-            run.count_skipped(totals["loss"], grad_norm)
-        scaler.update()
-        optimizer.zero_grad(set_to_none=world_size() == 1)
-        return totals | {"tokens": n_tokens, "grad_norm": grad_norm}
-
-    def evaluate() -> None:
-        samples = sampler(data.eval_prompts)
-        run.log_eval({}, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        buffer, rollout_metrics = collect(step)
-
+        # Several passes over the rollouts, with an update for each minibatch.
         updates = []
         for epoch in range(args.ppo_epochs):
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
-            this_pass = [update(minibatch, buffer) for minibatch in minibatches]
-            updates += this_pass
-            policy_kl = mean_over_tokens(this_pass, "ppo/policy/policykl")
+            for minibatch in minibatches:
+                n_tokens = count_answer_tokens(minibatch)
+                metrics = Metrics()
+                batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+                for batch in batches:
+                    model.require_backward_grad_sync = batch is batches[-1]
+                    old = buffer.at(batch)
+                    new_logp, entropy, v = model(batch, args.temperature, entropy=True)
+                    policy_loss, policy_stats = ppo_policy_loss(
+                        new_logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                    )
+                    value_loss, value_stats = ppo_value_loss(
+                        v, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
+                    )
+                    loss = policy_loss + args.vf_coef * value_loss
+                    scaler.scale(loss * world_size()).backward()
+                    metrics.add(policy_stats | value_stats | {"loss": loss})
+                    metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
+                totals = metrics.total()
+
+                scaler.unscale_(optimizer)
+                norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+                if math.isfinite(norm) and totals["ppo/policy/ratio"] <= args.ratio_threshold:
+                    optimizer.step()
+                else:
+                    run.count_skipped(totals["loss"], norm)
+                scaler.update()
+                optimizer.zero_grad(set_to_none=world_size() == 1)
+                updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
+
+            policy_kl = mean_over_tokens(updates[-len(minibatches) :], "ppo/policy/policykl")
             if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
                 break
+        run.lap("updates")
 
-        metrics = mean_of(updates) | rollout_metrics
-        metrics |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
+        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp)
+        totals |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
-        metrics["ppo/val/var_explained"] = buffer.explained_variance(value_error)
-        kl.update(metrics["objective/kl"], args.batch_size)
+        totals["ppo/val/var_explained"] = buffer.explained_variance(value_error)
+        kl.update(totals["objective/kl"], args.batch_size)
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(run, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:
+    samples = sampler(run.data.eval_prompts)
+    run.log_eval({}, samples, reward(samples))
 
 
 if __name__ == "__main__":

@@ -11,21 +11,23 @@ AutoModelForSequenceClassification.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example
+from rlhf.batch import Batch
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import TrainingFlags, flag
-from rlhf.losses import reward_loss
+from rlhf.losses import Stats, reward_loss
 from rlhf.pretrained import new_reward_model
-from rlhf.run import Metrics, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.reward import RewardModel
+from rlhf.run import Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -46,13 +48,18 @@ class Args(TrainingFlags):
     has_grad_scaler = True
 
 
+def loss_of(model: Any, batch: Batch, n_pairs: int, args: Args) -> tuple[Tensor, Stats]:
+    """A micro-batch's share of the loss. The count is that of the whole step."""
+    r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
+    return reward_loss(r_w, r_l, n_pairs, margin=args.margin, center=args.center)
+
+
 def main(args: Args) -> None:
     data = load_data(args, "reward_pairs")
     run = Run(args, data, show=("loss", "accuracy"))
     rm = new_reward_model(args, data.tokenizer, data.reward_input)
 
-    model = DDP(rm, **prepare_for_ddp(rm)) if world_size() > 1 else rm
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(rm, **prepare_for_ddp(rm)) if world_size() > 1 else rm
     groups, betas = decay_groups(rm, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -61,46 +68,46 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(rm.device.type, enabled=rm.dtype == torch.float16)
     run.keep(reward_model=rm, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these pairs, of which each rank runs its share in micro-batches."""
-        n_pairs = len(pairs)
+    if run.eval_due():
+        evaluate(args, run, rm)
+    for step in run.steps():
+        pairs = data.examples(step)
+        n_tokens = sum(len(s.ids) for pair in pairs for s in pair.sequences)
         metrics = Metrics()
         batches = micro_batches(rm, pairs, args.micro_batch_tokens)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                r_w, r_l = model(batch).view(-1, 2).unbind(1)  # [pairs] each
-                loss, stats = reward_loss(r_w, r_l, n_pairs, margin=args.margin, center=args.center)
-                if backward:
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]
+            loss, stats = loss_of(model, batch, len(pairs), args)
+            scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
-        return metrics.total() | {"tokens": sum(len(s.ids) for p in pairs for s in p.sequences)}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    @torch.no_grad()
-    def evaluate() -> None:
-        held_out = data.held_out()
-        run.log_eval(run_loss(held_out, backward=False) if held_out else {})
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        metrics = run_loss(data.examples(step), backward=True)
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(rm.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, rm)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(args: Args, run: Run, rm: RewardModel) -> None:
+    metrics = Metrics()
+    if pairs := run.data.held_out():
+        for batch in micro_batches(rm, pairs, args.micro_batch_tokens):
+            metrics.add(loss_of(rm, batch, len(pairs), args)[1])
+    run.log_eval(metrics.total())
 
 
 if __name__ == "__main__":

@@ -10,21 +10,22 @@ trained weights in fp32.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example, count_answer_tokens
+from rlhf.batch import count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags
 from rlhf.losses import sft_loss
+from rlhf.model import Policy
 from rlhf.pretrained import load_policy
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -46,9 +47,8 @@ def main(args: Args) -> None:
     policy = load_policy(args, data.tokenizer)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)  # for evaluations
 
-    # DDP averages gradients over the ranks in each backward pass that is outside `no_sync`.
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    # On several ranks, DDP averages their gradients during the backward pass.
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -59,48 +59,49 @@ def main(args: Args) -> None:
     # Checkpoints save these, and --resume restores them here.
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these examples, of which each rank runs its share in micro-batches."""
+    if run.eval_due():
+        evaluate(args, run, policy, sampler, reward)
+    for step in run.steps():  # from 1, or from where a resumed run stopped
+        examples = data.examples(step)  # the same on every rank
         n_tokens = count_answer_tokens(examples)  # of all ranks, so the split changes nothing
         metrics = Metrics()
-        batches = micro_batches(policy, examples, args.micro_batch_tokens)
+        batches = micro_batches(policy, examples, args.micro_batch_tokens)  # this rank's share
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():  # sync once, at the end
-                loss = sft_loss(model(batch).logp, n_tokens)
-                if backward:  # DDP averages over the ranks, and we want their sum
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]  # DDP averages once, at the end
+            loss = sft_loss(model(batch).logp, n_tokens)
+            scaler.scale(loss * world_size()).backward()  # DDP averages, and we want the ranks' sum
             metrics.add({"loss": loss})
-        return metrics.total() | {"tokens": n_tokens}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    @torch.no_grad()
-    def evaluate() -> None:
-        held_out = data.held_out()
-        metrics = run_loss(held_out, backward=False) if held_out else {}
-        samples = sampler(data.eval_prompts)
-        run.log_eval(metrics, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():  # from 1, or from where a resumed run stopped
-        metrics = run_loss(data.examples(step), backward=True)  # the same examples on every rank
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         # Under DDP, zero the gradients in place: new ones would be a second copy of its buffers.
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, reward: Reward) -> None:
+    metrics = Metrics()
+    if examples := run.data.held_out():
+        n_tokens = count_answer_tokens(examples)
+        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
+            metrics.add({"loss": sft_loss(policy(batch).logp, n_tokens)})
+    samples = sampler(run.data.eval_prompts)
+    run.log_eval(metrics.total(), samples, reward(samples))
 
 
 if __name__ == "__main__":

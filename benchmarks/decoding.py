@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import common, random_models
+from rlhf.fast.process import tune_process
 from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
-from rlhf.memory import keep_freed_memory
 from rlhf.pretrained import load_policy
 
 JOBS = {  # prompts, samples of each, shortest and longest prompt, new tokens
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    keep_freed_memory()  # for both
+    tune_process()  # for both
     with tempfile.TemporaryDirectory() as folder:
         if args.model in random_models.SHAPES:
             args.model = str(random_models.save_shape(Path(folder), args.model))

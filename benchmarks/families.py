@@ -22,13 +22,12 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
 from rlhf.batch import Example, Sequence
-from rlhf.decoding import Decoder
+from rlhf.fast.decoders import Decoder, choose_decoder
 from rlhf.flags import TrainingFlags
 from rlhf.generate import Sampling, generate
 from rlhf.messages import UserError, first_line
 from rlhf.pretrained import load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
-from rlhf.probe import choose_decoder
 
 # Models that also read images and that AutoModelForCausalLM does not open.
 WITH_VISION = """mistral3 mistral4 llava aya_vision cohere2_vision idefics3 smolvlm internvl lfm2_vl

@@ -24,15 +24,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import common, decoding, fused, random_models
 from benchmarks.common import train_here
-from rlhf import attention, probe, versions
+from rlhf import attention
 from rlhf.batch import Batch, Example, Sequence
-from rlhf.decoding import GraphedDecoder, PackedDecoder
+from rlhf.ddp import prepare_for_ddp
+from rlhf.fast.cuda import uses_triton
+from rlhf.fast.decoders import GraphedDecoder, PackedDecoder, choose_decoder
+from rlhf.fast.probes import relative_error
+from rlhf.fast.process import tune_process
 from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
-from rlhf.logprobs import uses_triton
 from rlhf.model import Policy
 from rlhf.pretrained import load_policy
-from rlhf.probe import relative_error
+from rlhf.run.settings import installed_versions
 
 CUDA = torch.cuda.is_available()
 HALF = "float16" if common.DTYPE == "float16" else "bfloat16"
@@ -83,7 +86,7 @@ def short_cuts(setup: Setup) -> Result:
     found = {"packing": policy.packed, "the fused head": policy.transform is not None}
     generate(policy, setup.tokenizer, [[1]], [[0]], Sampling(2, []))
     fastest = GraphedDecoder if CUDA else PackedDecoder
-    found[fastest.__name__] = probe.choose_decoder(policy, 8) is fastest
+    found[fastest.__name__] = choose_decoder(policy, 8) is fastest
     if CUDA:
         found["Triton"] = uses_triton(policy.device)
     if CUDA and HALF == "bfloat16":  # older GPUs have neither
@@ -198,7 +201,7 @@ def nccl(setup: Setup) -> Result:
     policy, alone = setup.policy(), setup.policy()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        model = DistributedDataParallel(policy, **versions.no_buffer_sync())
+        model = DistributedDataParallel(policy, **prepare_for_ddp(policy))
         batch = policy.collate(setup.examples(2))
         error = relative_error(*(logp_and_gradient(m, batch)[1] for m in (model, alone)))
         generate(policy, setup.tokenizer, [[1]], [[0]], Sampling(4, []))  # beside nccl's threads
@@ -252,7 +255,8 @@ def main() -> None:
     args, began, failed = parser.parse_args(), time.monotonic(), False
     if not (CUDA or args.tiny):
         sys.exit("There is no GPU here. Add --tiny to try the check itself on the CPU.")
-    print(torch.cuda.get_device_name() if CUDA else "CPU", versions.installed())
+    tune_process()
+    print(torch.cuda.get_device_name() if CUDA else "CPU", installed_versions())
     hf.logging.disable_progress_bar()
     common.table(["check", "result", "seen"], [])
     with tempfile.TemporaryDirectory() as work:

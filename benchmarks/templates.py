@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks import common
 from rlhf.data.layouts import Skip, recognise
-from rlhf.data.scoring import RewardEncoder
+from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import make_encoder
 
 MARKERS = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>"

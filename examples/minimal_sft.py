@@ -22,7 +22,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rlhf.batch import Example, Sequence, count_answer_tokens
 from rlhf.losses import sft_loss
 from rlhf.model import Policy
-from rlhf.probe import find_transform
 
 STEPS, BATCH_SIZE, LEARNING_RATE = 20, 4, 1e-4
 DATA = [
@@ -57,7 +56,6 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M", output: str = "outputs/minima
     # The weights stay in fp32, where small updates add up. Only the arithmetic is in `dtype`.
     net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     policy = Policy(net, dtype)
-    policy.transform = find_transform(policy)  # lets it compute log-probs without full logits
     model = DDP(policy.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
 

@@ -12,21 +12,23 @@ No gradient flows through the sampling. The teacher must have the student's toke
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example, count_answer_tokens
+from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.messages import UserError
+from rlhf.model import Policy
 from rlhf.pretrained import load_frozen, load_policy
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -49,6 +51,13 @@ class Args(GenerativeFlags):
             raise UserError("no teacher. Give --teacher_name_or_path.")
 
 
+def distill_loss(model: Any, teacher: Policy, batch: Batch, n_tokens: int) -> Tensor:
+    logp = model(batch, logits=True).logits.log_softmax(-1)  # [N, V]
+    with torch.no_grad():  # a larger teacher may pad its vocabulary further
+        wanted = teacher(batch, logits=True).logits[:, : logp.shape[1]]
+    return (logp.exp() * (logp - wanted.log_softmax(-1))).sum() / n_tokens
+
+
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     run = Run(args, data)
@@ -56,8 +65,7 @@ def main(args: Args) -> None:
     teacher = load_frozen(args, args.teacher_name_or_path, like=policy)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -66,51 +74,49 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def run_loss(examples: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these examples, of which each rank runs its share in micro-batches."""
+    if run.eval_due():
+        evaluate(args, run, policy, sampler, reward, teacher)
+    for step in run.steps():
+        examples = [sample.as_example() for sample in sampler(data.prompts(step), step)]
         n_tokens = count_answer_tokens(examples)
         metrics = Metrics()
         batches = micro_batches(policy, examples, args.micro_batch_tokens)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                logp = model(batch, logits=True).logits.log_softmax(-1)  # [N, V]
-                with torch.no_grad():  # a larger teacher may pad its vocabulary further
-                    wanted = teacher(batch, logits=True).logits[:, : policy.vocab_size]
-                loss = (logp.exp() * (logp - wanted.log_softmax(-1))).sum() / n_tokens
-                if backward:
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]
+            loss = distill_loss(model, teacher, batch, n_tokens)
+            scaler.scale(loss * world_size()).backward()
             metrics.add({"loss": loss})
-        return metrics.total() | {"tokens": n_tokens}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    @torch.no_grad()
-    def evaluate() -> None:
-        samples = sampler(data.eval_prompts)
-        rollouts = [sample.as_example() for sample in samples]
-        metrics = run_loss(rollouts, backward=False) if rollouts else {}
-        run.log_eval(metrics, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        rollouts = [sample.as_example() for sample in sampler(data.prompts(step), step)]
-        metrics = run_loss(rollouts, backward=True)
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, policy, sampler, reward, teacher)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(
+    args: Args, run: Run, policy: Policy, sampler: PolicySampler, reward: Reward, teacher: Policy
+) -> None:
+    metrics, samples = Metrics(), sampler(run.data.eval_prompts)
+    if examples := [sample.as_example() for sample in samples]:
+        n_tokens = count_answer_tokens(examples)
+        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
+            metrics.add({"loss": distill_loss(policy, teacher, batch, n_tokens)})
+    run.log_eval(metrics.total(), samples, reward(samples))
 
 
 if __name__ == "__main__":

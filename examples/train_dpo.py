@@ -10,22 +10,23 @@ began, so the loss starts at ln 2.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example, count_answer_tokens
+from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
-from rlhf.losses import reward_loss
-from rlhf.model import Reference
+from rlhf.losses import Stats, reward_loss
+from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -43,6 +44,15 @@ class Args(GenerativeFlags):
     has_grad_scaler = True
 
 
+def loss_of(
+    model: Any, reference: Reference, batch: Batch, n_pairs: int, args: Args
+) -> tuple[Tensor, Stats]:
+    """A micro-batch's share of the loss. The count is that of the whole step."""
+    log_ratio = model(batch).logp - reference(batch).logp  # [N]
+    r_w, r_l = (args.beta * batch.answer_sum(log_ratio)).view(-1, 2).unbind(1)
+    return reward_loss(r_w, r_l, n_pairs, margin=0.0, center=0.0)
+
+
 def main(args: Args) -> None:
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "margin", "accuracy"))
@@ -50,8 +60,7 @@ def main(args: Args) -> None:
     reference = Reference(policy)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -60,49 +69,54 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def run_loss(pairs: list[Example], *, backward: bool) -> dict[str, float]:
-        """The loss of these pairs, of which each rank runs its share in micro-batches."""
+    if run.eval_due():
+        evaluate(args, run, policy, sampler, reward, reference)
+    for step in run.steps():
+        pairs = data.examples(step)
         n_tokens = count_answer_tokens(pairs)
         metrics = Metrics()
         batches = micro_batches(policy, pairs, args.micro_batch_tokens)
         for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                log_ratio = model(batch).logp - reference(batch).logp  # [N]
-                r_w, r_l = (args.beta * batch.answer_sum(log_ratio)).view(-1, 2).unbind(1)
-                loss, stats = reward_loss(r_w, r_l, len(pairs), margin=0.0, center=0.0)
-                if backward:
-                    scaler.scale(loss * world_size()).backward()
+            model.require_backward_grad_sync = batch is batches[-1]
+            loss, stats = loss_of(model, reference, batch, len(pairs), args)
+            scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
-        return metrics.total() | {"tokens": n_tokens}
+        totals = metrics.total() | {"tokens": n_tokens}
 
-    @torch.no_grad()
-    def evaluate() -> None:
-        held_out = data.held_out()
-        metrics = run_loss(held_out, backward=False) if held_out else {}
-        samples = sampler(data.eval_prompts)
-        run.log_eval(metrics, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        metrics = run_loss(data.examples(step), backward=True)
         scaler.unscale_(optimizer)
         grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
         if math.isfinite(grad_norm):
             optimizer.step()
         else:
-            run.count_skipped(metrics["loss"], grad_norm)
+            run.count_skipped(totals["loss"], grad_norm)
         scaler.update()
         optimizer.zero_grad(set_to_none=world_size() == 1)
-        metrics |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"grad_norm": grad_norm, "lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(args, run, policy, sampler, reward, reference)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+@torch.no_grad()
+def evaluate(
+    args: Args,
+    run: Run,
+    policy: Policy,
+    sampler: PolicySampler,
+    reward: Reward,
+    reference: Reference,
+) -> None:
+    metrics = Metrics()
+    if pairs := run.data.held_out():
+        for batch in micro_batches(policy, pairs, args.micro_batch_tokens):
+            metrics.add(loss_of(policy, reference, batch, len(pairs), args)[1])
+    samples = sampler(run.data.eval_prompts)
+    run.log_eval(metrics.total(), samples, reward(samples))
 
 
 if __name__ == "__main__":

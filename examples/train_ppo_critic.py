@@ -9,8 +9,9 @@ a causal model with the policy's tokens. It is saved in checkpoints, and not in 
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,16 +19,16 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
+from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
-from rlhf.model import Reference
+from rlhf.model import Critic, Policy, Reference
 from rlhf.pretrained import load_critic, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
-from rlhf.run import Metrics, PolicySampler, Reward, Run, launch, world_size
-from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.metrics import mean_of, mean_over_tokens
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
@@ -60,6 +61,14 @@ class Args(RolloutFlags):
     has_grad_scaler = True
 
 
+def read_tokens(
+    policy: Policy, critic: Critic, reference: Reference, temperature: float, batch: Batch
+) -> list[Tensor]:
+    """log π_old, v_old and log π_ref. The sampler's own log-probs would round differently."""
+    logp, values = policy(batch, temperature).logp, critic(batch)
+    return [logp, values, reference(batch, temperature).logp]
+
+
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
@@ -75,8 +84,7 @@ def main(args: Args) -> None:
         else FixedKLController(args.init_kl_coef)
     )
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -85,8 +93,7 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler, kl=kl)
 
-    critic_model = DDP(critic, **prepare_for_ddp(critic)) if world_size() > 1 else critic
-    critic_no_sync = getattr(critic_model, "no_sync", nullcontext)
+    critic_model: Any = DDP(critic, **prepare_for_ddp(critic)) if world_size() > 1 else critic
     groups = decay_groups(critic, args.weight_decay)
     critic_optimizer = torch.optim.AdamW(groups, args.critic_learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -94,107 +101,99 @@ def main(args: Args) -> None:
     critic_schedule = LambdaLR(critic_optimizer, warmup_and_decay(args, run.total_steps))
     run.keep(critic=critic, critic_optimizer=critic_optimizer, critic_schedule=critic_schedule)
 
-    def score_old(batch: Batch) -> list[Tensor]:
-        """log π_old, v_old and log π_ref, recomputed: cached decoding rounds differently."""
-        logp = policy(batch, args.temperature).logp
-        return [logp, critic(batch), reference(batch, args.temperature).logp]
+    if run.eval_due():
+        evaluate(run, sampler, reward)
+    for step in run.steps():
+        # Sample.
+        samples = sampler(data.prompts(step), step)
+        rollouts = [sample.as_example() for sample in samples]
+        run.lap("sampling")
 
-    def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
-        """Sample and score a step's rollouts, and work out how good each token was."""
-        with run.timed("sampling"):
-            samples = sampler(data.prompts(step), step)
-            rollouts = [sample.as_example() for sample in samples]
-        with run.timed("scoring"):
-            scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
-            logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, score_old)
+        # Score each answer, and each of its tokens.
+        scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
         unfinished = torch.tensor([not sample.completion.ended for sample in samples])
         scores -= args.missing_eos_penalty * unfinished
+        read = partial(read_tokens, policy, critic, reference, args.temperature)
+        logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, read)  # [N]
+        run.lap("scoring")
 
+        # How good was each token?
         lengths = [rollout.n_answer_tokens for rollout in rollouts]
         rewards = token_rewards(logp - ref_logp, scores, lengths, kl.coef)
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
-        returns, advantages = advantages + values, whiten(advantages)
-        run.log_rollouts(samples, scores, advantage=advantages, kl=logp - ref_logp, value=values)
+        returns = advantages + values
+        advantages = whiten(advantages)
         buffer = RolloutBuffer(
             rollouts, logp=logp, values=values, returns=returns, advantages=advantages
         )
-        return buffer, rollout_stats(scores, logp, ref_logp)
+        run.log_rollouts(samples, scores, advantage=advantages, kl=logp - ref_logp, value=values)
 
-    @run.timed("updates")
-    def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
-        """One update of the weights, of which each rank runs its share in micro-batches."""
-        n_tokens = count_answer_tokens(minibatch)
-        metrics = Metrics()
-        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
-        for batch in batches:
-            old = buffer.at(batch)
-            with nullcontext() if batch is batches[-1] else no_sync():
-                logp, entropy, _ = model(batch, args.temperature, entropy=True)
-                policy_loss, policy_stats = ppo_policy_loss(
-                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
-                )
-                scaler.scale(policy_loss * world_size()).backward()
-            with nullcontext() if batch is batches[-1] else critic_no_sync():
-                values = critic_model(batch)
-                value_loss, value_stats = ppo_value_loss(
-                    values, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
-                )
-                scaler.scale(value_loss * world_size()).backward()
-            metrics.add(policy_stats | value_stats | {"loss": policy_loss + value_loss})
-            metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
-        totals = metrics.total()
-
-        scaler.unscale_(optimizer)
-        scaler.unscale_(critic_optimizer)
-        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-        critic_norm = clip_grad_norm_(critic.parameters(), args.max_grad_norm or math.inf).item()
-        finite = math.isfinite(grad_norm + critic_norm)
-        if finite and totals["ppo/policy/ratio"] <= args.ratio_threshold:
-            optimizer.step()
-            critic_optimizer.step()
-        else:
-            run.count_skipped(totals["loss"], grad_norm + critic_norm)
-        scaler.update()
-        optimizer.zero_grad(set_to_none=world_size() == 1)
-        critic_optimizer.zero_grad(set_to_none=world_size() == 1)
-        return totals | {
-            "tokens": n_tokens,
-            "grad_norm": grad_norm,
-            "critic/grad_norm": critic_norm,
-        }
-
-    def evaluate() -> None:
-        samples = sampler(data.eval_prompts)
-        run.log_eval({}, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        buffer, rollout_metrics = collect(step)
-
+        # Several passes over the rollouts, with an update for each minibatch.
         updates = []
         for epoch in range(args.ppo_epochs):
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
-            this_pass = [update(minibatch, buffer) for minibatch in minibatches]
-            updates += this_pass
-            policy_kl = mean_over_tokens(this_pass, "ppo/policy/policykl")
+            for minibatch in minibatches:
+                n_tokens = count_answer_tokens(minibatch)
+                metrics = Metrics()
+                batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+                for batch in batches:
+                    model.require_backward_grad_sync = batch is batches[-1]
+                    critic_model.require_backward_grad_sync = batch is batches[-1]
+                    old = buffer.at(batch)
+                    new_logp, entropy, _ = model(batch, args.temperature, entropy=True)
+                    policy_loss, policy_stats = ppo_policy_loss(
+                        new_logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                    )
+                    scaler.scale(policy_loss * world_size()).backward()
+                    v = critic_model(batch)
+                    value_loss, value_stats = ppo_value_loss(
+                        v, old.values, old.returns, n_tokens, cliprange=args.cliprange_value
+                    )
+                    scaler.scale(value_loss * world_size()).backward()
+                    metrics.add(policy_stats | value_stats | {"loss": policy_loss + value_loss})
+                    metrics.add({"ppo/policy/entropy": entropy.sum() / n_tokens})
+                totals = metrics.total()
+
+                scaler.unscale_(optimizer)
+                scaler.unscale_(critic_optimizer)
+                norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+                v_norm = clip_grad_norm_(critic.parameters(), args.max_grad_norm or math.inf).item()
+                finite = math.isfinite(norm + v_norm)
+                if finite and totals["ppo/policy/ratio"] <= args.ratio_threshold:
+                    optimizer.step()
+                    critic_optimizer.step()
+                else:
+                    run.count_skipped(totals["loss"], norm + v_norm)
+                scaler.update()
+                optimizer.zero_grad(set_to_none=world_size() == 1)
+                critic_optimizer.zero_grad(set_to_none=world_size() == 1)
+                totals["critic/grad_norm"] = v_norm
+                updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
+
+            policy_kl = mean_over_tokens(updates[-len(minibatches) :], "ppo/policy/policykl")
             if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
                 break
+        run.lap("updates")
 
-        metrics = mean_of(updates) | rollout_metrics
-        metrics |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
+        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp)
+        totals |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
-        metrics["ppo/val/var_explained"] = buffer.explained_variance(value_error)
-        kl.update(metrics["objective/kl"], args.batch_size)
+        totals["ppo/val/var_explained"] = buffer.explained_variance(value_error)
+        kl.update(totals["objective/kl"], args.batch_size)
         schedule.step()
         critic_schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(run, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:
+    samples = sampler(run.data.eval_prompts)
+    run.log_eval({}, samples, reward(samples))
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ Both of the model's turns get the advantage of the second one's score. The objec
 import math
 import operator
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,14 +25,14 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Example, Sequence, count_answer_tokens
 from rlhf.data import Prompt, load_data
+from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.losses import ppo_policy_loss
 from rlhf.messages import UserError
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, whiten
-from rlhf.run import Metrics, PolicySampler, Reward, Run, Sample, launch, world_size
-from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
+from rlhf.run import PolicySampler, Reward, Run, Sample, launch
 from rlhf.run.metrics import mean_of
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
@@ -70,6 +70,36 @@ class Args(RolloutFlags):
         return self.batch_size * self.group_size
 
 
+def converse(
+    sampler: PolicySampler, prompts: list[Prompt], step: int
+) -> tuple[list[Sample], list[Example]]:
+    """The second turns, and the whole conversations with only the model's tokens marked."""
+    calls, follow_ups = sampler(prompts, step), []
+    for call in calls:
+        result = f"\n\nCalculator: {calculator(call.completion.text)}\n\nAssistant:"
+        result_ids = sampler.tokenizer.encode(result, add_special_tokens=False)
+        ids = call.prompt.ids + call.completion.ids + result_ids
+        text = call.prompt.text + call.completion.text + result
+        follow_ups.append(replace(call.prompt, ids=ids, text=text))
+    answers = sampler(follow_ups, step, draw=1)  # new random numbers, in evaluations too
+
+    rollouts = []
+    for call, answer in zip(calls, answers, strict=True):
+        whole = Sequence.join(answer.prompt.ids, answer.completion.ids)
+        start, length = len(call.prompt.ids), len(call.completion.ids)
+        whole.is_answer[start : start + length] = [True] * length
+        rollouts.append(Example([whole]))
+    return answers, rollouts
+
+
+def logp_under(
+    pi: Policy | Reference, policy: Policy, rollouts: list[Example], args: Args
+) -> Tensor:
+    """[N], from the training forward. The sampler's own log-probs would round differently."""
+    size = args.micro_batch_tokens
+    return per_token(policy, rollouts, size, lambda batch: [pi(batch, args.temperature).logp])[0]
+
+
 def main(args: Args) -> None:
     data = load_data(args, "prompts")
     longest = args.max_length = (args.max_length or 0) + TOOL_TOKENS + args.max_new_tokens
@@ -81,8 +111,7 @@ def main(args: Args) -> None:
     reference = Reference(policy)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
-    model = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
-    no_sync = getattr(model, "no_sync", nullcontext)
+    model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)
     optimizer = torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)
     if args.shard_optimizer:
@@ -91,107 +120,82 @@ def main(args: Args) -> None:
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
 
-    def converse(prompts: list[Prompt], step: int) -> tuple[list[Sample], list[Example]]:
-        """The second turns, and the whole conversations with only the model's tokens marked."""
-        calls, follow_ups = sampler(prompts, step), []
-        for call in calls:
-            result = f"\n\nCalculator: {calculator(call.completion.text)}\n\nAssistant:"
-            result_ids = data.tokenizer.encode(result, add_special_tokens=False)
-            ids = call.prompt.ids + call.completion.ids + result_ids
-            text = call.prompt.text + call.completion.text + result
-            follow_ups.append(replace(call.prompt, ids=ids, text=text))
-        answers = sampler(follow_ups, step, draw=1)  # new random numbers, in evaluations too
-
-        rollouts = []
-        for call, answer in zip(calls, answers, strict=True):
-            whole = Sequence.join(answer.prompt.ids, answer.completion.ids)
-            start, length = len(call.prompt.ids), len(call.completion.ids)
-            whole.is_answer[start : start + length] = [True] * length
-            rollouts.append(Example([whole]))
-        return answers, rollouts
-
     # If a step has only one update, π_old is the policy in that update, and needs no pass.
     one_update = args.ppo_epochs == 1 and args.rollouts_per_update == args.rollouts_per_step
 
-    def logp_under(pi: Policy | Reference, rollouts: list[Example]) -> Tensor:
-        """Log-probs from the training forward, as cached decoding rounds slightly differently."""
-        size = args.micro_batch_tokens
-        return per_token(policy, rollouts, size, lambda b: [pi(b, args.temperature).logp])[0]
-
-    def collect(step: int) -> tuple[RolloutBuffer, dict[str, float]]:
-        """Sample and score a step's rollouts, and work out how good each token was."""
+    if run.eval_due():
+        evaluate(run, sampler, reward)
+    for step in run.steps():
+        # Sample.
         prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
-        with run.timed("sampling"):
-            samples, rollouts = converse(prompts, step)
-        with run.timed("scoring"):
-            scores = torch.tensor(reward(samples))  # [rollouts]
-            ref_logp = logp_under(reference, rollouts)  # [N]
-            logp = None if one_update else logp_under(policy, rollouts)
+        samples, rollouts = converse(sampler, prompts, step)
+        run.lap("sampling")
 
+        # Score each answer, and each of its tokens.
+        scores = torch.tensor(reward(samples))  # [rollouts]
+        ref_logp = logp_under(reference, policy, rollouts, args)  # [N]
+        logp = None if one_update else logp_under(policy, policy, rollouts, args)
+        run.lap("scoring")
+
+        # How good was each token?
         lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
         advantages = relative.repeat_interleave(lengths)
+        buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
         shown = {"advantage": advantages, "kl": None if logp is None else logp - ref_logp}
         run.log_rollouts(samples, scores, group_size=args.group_size, examples=rollouts, **shown)
-        buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
-        return buffer, rollout_stats(scores, logp, ref_logp)
 
-    @run.timed("updates")
-    def update(minibatch: list[Example], buffer: RolloutBuffer) -> dict[str, float]:
-        """One update of the weights, of which each rank runs its share in micro-batches."""
-        n_tokens = count_answer_tokens(minibatch)
-        metrics = Metrics()
-        batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else no_sync():
-                old = buffer.at(batch)
-                logp = model(batch, args.temperature).logp
-                if one_update:
-                    old.logp = logp.detach()
-                    metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
-                policy_loss, policy_stats = ppo_policy_loss(
-                    logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
-                )
-                log_ratio = old.ref_logp - logp
-                kl = log_ratio.exp() - log_ratio - 1  # [N]
-                loss = policy_loss + args.beta * kl.sum() / n_tokens
-                scaler.scale(loss * world_size()).backward()
-            metrics.add(policy_stats | {"loss": loss})
-        totals = metrics.total()
-
-        scaler.unscale_(optimizer)
-        grad_norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-        if math.isfinite(grad_norm):
-            optimizer.step()
-        else:
-            run.count_skipped(totals["loss"], grad_norm)
-        scaler.update()
-        optimizer.zero_grad(set_to_none=world_size() == 1)
-        return totals | {"tokens": n_tokens, "grad_norm": grad_norm}
-
-    def evaluate() -> None:
-        samples, _ = converse(data.eval_prompts, step=0)
-        run.log_eval({}, samples, reward(samples))
-
-    if run.eval_due():
-        evaluate()
-    for step in run.steps():
-        buffer, rollout_metrics = collect(step)
-
+        # Several passes over the rollouts, with an update for each minibatch.
         updates = []
         for epoch in range(args.ppo_epochs):
             minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
-            updates += [update(minibatch, buffer) for minibatch in minibatches]
+            for minibatch in minibatches:
+                n_tokens = count_answer_tokens(minibatch)
+                metrics = Metrics()
+                batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+                for batch in batches:
+                    model.require_backward_grad_sync = batch is batches[-1]
+                    old = buffer.at(batch)
+                    new_logp = model(batch, args.temperature).logp
+                    if one_update:
+                        old.logp = new_logp.detach()
+                        metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
+                    policy_loss, policy_stats = ppo_policy_loss(
+                        new_logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
+                    )
+                    log_ratio = old.ref_logp - new_logp
+                    kl = log_ratio.exp() - log_ratio - 1  # [N]
+                    loss = policy_loss + args.beta * kl.sum() / n_tokens
+                    scaler.scale(loss * world_size()).backward()
+                    metrics.add(policy_stats | {"loss": loss})
+                totals = metrics.total()
 
-        metrics = mean_of(updates) | rollout_metrics | {"lr": optimizer.param_groups[0]["lr"]}
+                scaler.unscale_(optimizer)
+                norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
+                if math.isfinite(norm):
+                    optimizer.step()
+                else:
+                    run.count_skipped(totals["loss"], norm)
+                scaler.update()
+                optimizer.zero_grad(set_to_none=world_size() == 1)
+                updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
+        run.lap("updates")
+
+        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp)
+        totals |= {"lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
-        run.log(metrics)
+        run.log(totals)
         if run.eval_due():
-            evaluate()
+            evaluate(run, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
     run.save_model()
+
+
+def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:
+    samples, _ = converse(sampler, run.data.eval_prompts, step=0)
+    run.log_eval({}, samples, reward(samples))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
-"""What the training scripts act on. Start with `losses.py`; `data/` and `run/` are plumbing."""
+"""What the training scripts act on. README.md, beside this file, gives the reading order."""
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and the remedy."""

@@ -5,8 +5,11 @@ to one prompt, to the prefix that it shares with the first:
 
     | prompt  chosen | rejected | prompt  chosen | rejected |
       ^^^^^^           seen too
+
+A loaded model's attention layers call `Packing.attend`. A bare `Policy` pads its rows instead.
 """
 
+import inspect
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,9 +19,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from rlhf import versions
-from rlhf.logprobs import compute_dtype
 
 GROUP_TOKENS = 96  # short examples attend together under one mask, to save calls
 DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
@@ -60,7 +60,11 @@ class Packing:
 
     @cached_property
     def varlen(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
-        """For flash attention: each span's keys in turn if any are shared, offsets and maxima."""
+        """The layout that flash attention takes.
+
+        That is an index which lists each span's keys, shared ones included (None if none are
+        shared), where each span's queries and keys begin, and the longest run of each.
+        """
         keys: list[int] = []
         q_lengths, k_lengths = [], []
         for (first, shared, own), start in zip(self.spans, self.starts, strict=False):
@@ -105,7 +109,9 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: fl
     if index is not None:
         k, v = k.index_select(0, index), v.index_select(0, index)
     # With more keys than queries the causal window is aligned at the end, which shows the prefix.
-    options = {"scale": scale, "window_size": (-1, 0), **versions.grouped_queries(varlen_attn)}
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no option
+        options["enable_gqa"] = True
     return varlen_attn(q, k, v, *lengths, **options)  # type: ignore[arg-type,return-value]
 
 
@@ -118,42 +124,13 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale
         mask = mask.to(q.dtype).repeat(heads // len(k), 1)
         out = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(-1) @ v
     else:
-        # Not enable_gqa, for which CUDA has no lean kernel in fp32.
+        # Repeat the key heads: with enable_gqa, CUDA's fp32 kernel keeps every attention weight.
         k, v = (x.repeat_interleave(heads // len(x), dim=0) for x in (k, v))
         mask = None if mask is None else mask.to(q.dtype)
         out = F.scaled_dot_product_attention(
             q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale
         )
     return out.reshape(heads, length, -1).transpose(0, 1)
-
-
-def register() -> str:
-    """Offer transformers an attention that is its own sdpa, unless a call brings a `packing`.
-
-    That is a `Packing` in training, or in decoding a cache with the same `attend` method.
-    """
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    sdpa = AttentionInterface()["sdpa"]
-
-    def attention(
-        layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, None]:
-        if (packing := kwargs.get("packing")) is None:
-            return sdpa(layer, q, k, v, mask, *args, **kwargs)
-        for feature in ("softcap", "s_aux", "position_bias"):
-            if kwargs.get(feature) is not None:
-                raise NotImplementedError(f"its attention uses {feature}")
-        if mask is not None and mask.numel() > 1:  # not the placeholder that came with `packing`
-            raise NotImplementedError("its attention makes a mask of its own")
-        scale, shape = kwargs.get("scaling") or q.shape[-1] ** -0.5, (q.shape[0], q.shape[2])
-        # [B, heads, L, D] → [B·L, heads, D]. Rotary embeddings leave q and k in fp32.
-        q, k, v = (x.to(compute_dtype(v)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        return packing.attend(layer, q, k, v, scale).unflatten(0, shape), None
-
-    AttentionInterface.register("packed", attention)
-    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
-    return "packed"
 
 
 def packed_inputs(ids: Tensor, positions: Tensor, packing: Any) -> dict[str, Any]:

@@ -14,7 +14,8 @@ MIN_SHARED = 16  # tokens; a shorter prompt is cheaper to repeat than to share
 class Sequence:
     ids: list[int]
     is_answer: list[bool]
-    # Where a template rewrites earlier turns, one conversation needs several sequences.
+    # True if this carries on the episode of the sequence before it. A chat template that rewrites
+    # earlier turns makes one conversation into several sequences.
     continues: bool = False
 
     @staticmethod

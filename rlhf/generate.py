@@ -1,7 +1,6 @@
-"""A batched sampler with a KV cache. It ignores the checkpoint's own generation settings."""
+"""Sampling, one token at a time. It ignores the checkpoint's own generation settings."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.attention import to_device
-from rlhf.decoding import Prediction
 from rlhf.model import Policy
-from rlhf.probe import choose_decoder
-from rlhf.speed.weights import decoding_weights
 
-STEPS_AHEAD = {"cuda": 8}  # that a device takes before the host looks for sequences that have ended
+Prediction = tuple[Tensor, Tensor]  # the next token's logits [B, V], and the hidden states [B, H]
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
 
 
@@ -44,7 +40,7 @@ def trim_at_stop(text: str, stops: list[str]) -> str:
 
 
 def next_token_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """[B, V] → [B, V]. Ties at a cut stay; what `top_p` leaves is not normalised again."""
+    """[B, V] → [B, V]. Tokens that tie at a cut all stay. After `top_p` a row sums to under 1."""
     if temperature == 0:
         return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
     if 0 < top_k < logits.shape[-1]:
@@ -78,38 +74,60 @@ class Job:
 
     prompt: list[int]
     rng: np.random.RandomState
+    sampling: Sampling
+    tokenizer: Any
+    on_text: Callable[[str], None] | None
     completion: Completion = field(default_factory=Completion)
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may take."""
+        if self.completion.ended:
+            return 0
+        return self.sampling.max_new_tokens - len(self.completion.ids)
 
-def extend(completion: Completion, tokens: list[int], tokenizer: Any, sampling: Sampling) -> None:
-    """Add tokens, up to the first that is an end token or completes a stop string."""
-    ids, stops = completion.ids, sampling.stop_sequences
-    for token in tokens:
-        ids.append(token)
-        if token in sampling.end_ids:
-            completion.ended = True
-            break
-
-    def stops_within(count: int) -> bool:
-        text = tokenizer.decode(ids[:count], skip_special_tokens=True)
-        return any(stop in text for stop in stops)
-
-    if stops and stops_within(len(ids)):
-        completion.ended = True
-        while stops_within(len(ids) - 1):
-            ids.pop()
-
-
-def text_of(completion: Completion, tokenizer: Any, sampling: Sampling) -> str:
-    written = [token for token in completion.ids if token not in sampling.end_ids]
-    text = tokenizer.decode(written, skip_special_tokens=True)
-    return trim_at_stop(text, sampling.stop_sequences)
+    def add(self, token: int) -> None:
+        """An end token ends the sample, and so does a token that completes a stop string."""
+        completion, stops = self.completion, self.sampling.stop_sequences
+        completion.ids.append(token)
+        completion.ended = token in self.sampling.end_ids
+        if stops:
+            text = self.tokenizer.decode(completion.ids, skip_special_tokens=True)
+            completion.ended |= any(stop in text for stop in stops)
+        if self.on_text or not self.room:
+            written = [token for token in completion.ids if token not in self.sampling.end_ids]
+            text = self.tokenizer.decode(written, skip_special_tokens=True)
+            completion.text = trim_at_stop(text, stops)
+        if self.on_text:
+            self.on_text(completion.text)
 
 
-def fill_gaps(going: list[int]) -> list[int]:
-    """The same places, in the order that moves fewest: the last ones fill the gaps."""
-    stay, last = set(going), [place for place in going if place >= len(going)]
-    return [place if place in stay else last.pop() for place in range(len(going))]
+def predict(policy: Policy, sequences: list[list[int]]) -> Prediction:
+    """Read whole sequences, padded on the right, and keep the outputs at their last tokens."""
+    width = max(map(len, sequences))
+    ids = to_device([s + [0] * (width - len(s)) for s in sequences], policy.device)
+    last = to_device([i * width + len(s) - 1 for i, s in enumerate(sequences)], policy.device)
+    return policy.next_token({"input_ids": ids, "use_cache": False}, at=last)
+
+
+def choose(prediction: Prediction, jobs: list[Job], steer: Steer | None) -> Tensor:
+    """[B]: the next token of each job."""
+    logits, hidden = prediction
+    if steer:
+        logits = steer(logits, hidden)
+    sampling = jobs[0].sampling
+    probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
+    return draw(probs, [job.rng for job in jobs])
+
+
+def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int) -> None:
+    """Finish the jobs. With no KV cache, this reads each sequence again for every new token."""
+    while active := [job for job in jobs if job.room][:batch_size]:
+        with policy.autocast():
+            prediction = predict(policy, [job.prompt + job.completion.ids for job in active])
+            tokens = choose(prediction, active, steer)
+        for job, token in zip(active, tokens.tolist(), strict=True):
+            job.add(token)
 
 
 @torch.no_grad()
@@ -123,48 +141,10 @@ def generate(
     on_text: Callable[[str], None] | None = None,  # called with the text so far, for streaming
     batch_size: int | None = None,  # samples under way at one time; if unset, all
 ) -> list[Completion]:
-    jobs = [Job(p, np.random.RandomState(seed)) for p, seed in zip(prompts, seeds, strict=True)]
-    places = min(batch_size or len(jobs), len(jobs))
-    capacity = max(map(len, prompts), default=0) + sampling.max_new_tokens
-    ahead = 1 if on_text else STEPS_AHEAD.get(policy.device.type, 1)
-
-    def next_tokens(prediction: Prediction, jobs: list[Job]) -> Tensor:
-        logits = prediction[0] if steer is None else steer(*prediction)
-        probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
-        return draw(probs, [job.rng for job in jobs])
-
-    def room(job: Job) -> int:
-        return 0 if job.completion.ended else sampling.max_new_tokens - len(job.completion.ids)
-
-    waiting = deque(filter(room, jobs))
-    active: list[Job] = []
-    tokens = torch.zeros(0, dtype=torch.long, device=policy.device)  # each active job's last
-    with decoding_weights(policy):
-        decoder = choose_decoder(policy, capacity)(policy, places, capacity)
-        while waiting or active:
-            free = places - len(active)
-            # A prefill holds the others up, so it waits until a quarter of the places are free.
-            if waiting and free >= (places / 4 if decoder.refills else places):
-                served = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-                drawn = [next_tokens(decoder.prefill([job.prompt for job in served]), served)]
-                active, tokens = active + served, torch.cat([tokens, *drawn])
-            else:
-                served, drawn = active, []
-                for _ in range(min(ahead, *map(room, active))):
-                    tokens = next_tokens(decoder.decode_step(tokens), active)
-                    drawn.append(tokens)
-
-            new_tokens = torch.stack(drawn, 1).tolist()  # the only wait for the device
-            for job, new in zip(served, new_tokens, strict=True):
-                extend(job.completion, new, tokenizer, sampling)
-                if on_text:
-                    on_text(text_of(job.completion, tokenizer, sampling))
-
-            order = fill_gaps([place for place, job in enumerate(active) if room(job)])
-            if len(order) < len(active):  # finished samples cost nothing more
-                decoder.keep(order)
-                active, tokens = [active[i] for i in order], tokens[to_device(order, tokens.device)]
-
-    for job in jobs:
-        job.completion.text = text_of(job.completion, tokenizer, sampling)
+    """A completion of each prompt. A loaded policy gives the same ones faster, with a KV cache."""
+    jobs = [
+        Job(prompt, np.random.RandomState(seed), sampling, tokenizer, on_text)
+        for prompt, seed in zip(prompts, seeds, strict=True)
+    ]
+    (policy.fast_decode or decode)(policy, jobs, steer, batch_size or len(jobs))
     return [job.completion for job in jobs]

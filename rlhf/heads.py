@@ -10,13 +10,13 @@ from rlhf.logprobs import fused_logprobs, plain_logprobs
 
 
 class ValueHead(nn.Linear):
-    """PPO's v(s), with Linear's random start. From zero, the trunk learns values too slowly."""
+    """PPO's v(s). It starts at random: a head of zeros sends the backbone no gradient at first."""
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size, 1)
 
     def forward(self, hidden: Tensor, actions: Tensor | None = None) -> Tensor:
-        # Not a matrix product, which autocast would round to bf16.
+        # Multiply and sum, since autocast would round a matrix product to bf16.
         return (hidden * self.weight).sum(-1) + self.bias  # [N]
 
 
@@ -73,7 +73,7 @@ class ILQLHeads(nn.Module):
 
     @property
     def read_in_decoding(self) -> list[nn.Module]:
-        """The sampler holds these in the compute type."""
+        """The layers that `steer` runs, which a loaded policy's sampler casts only once."""
         return [self.target_q, self.v]
 
     def steer(self, logits: Tensor, hidden: Tensor, beta: float) -> Tensor:

@@ -18,9 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.speed.memory import recycled_like
-
 LOG2_E = math.log2(math.e)  # exp2 is several times as fast as exp on some CPUs
+MASKED = -1e30  # stands in for a logit of −∞, which would give ∞ − ∞ and 0·∞
 
 
 class Transform(NamedTuple):
@@ -49,7 +48,9 @@ class LogitStats(NamedTuple):
 
 def stats_from_logits(z: Tensor, targets: Tensor, entropy: bool) -> LogitStats:
     picked, logsumexp = z.gather(1, targets[:, None]).squeeze(1), z.logsumexp(1)
-    return LogitStats(picked, logsumexp, logsumexp - (z.softmax(1) * z).sum(1) if entropy else None)
+    if not entropy:
+        return LogitStats(picked, logsumexp, None)
+    return LogitStats(picked, logsumexp, logsumexp - (z.softmax(1) * z.clamp(min=MASKED)).sum(1))
 
 
 def plain_logprobs(
@@ -76,7 +77,8 @@ def center_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Roughly the head's mean row, [H]; or None if the head is not about to be rounded.
 
     GPT-2's logits all lie near −115, where bf16 steps by 0.5. So we take this row out of the head
-    before rounding, and add its share of the logits back in fp32. Any row would keep them equal.
+    before rounding, and add its share of the logits back in fp32.
+    This is exact for any row c, since h·W = h·(W − c) + h·c.
     """
     if weight.dtype == dtype:
         return None
@@ -104,7 +106,10 @@ def fused_logprobs(
         tiling = tiling._replace(keep=0)
     center = None if transform.softcap else center_of(weight, dtype)  # a cap needs true logits
     options = (transform, entropy, tiling, center)
-    picked, logsumexp, mean = Fused.apply(hidden.to(dtype), weight, bias, targets, *options)
+    finite = None if bias is None else bias.clamp(min=max(MASKED, torch.finfo(dtype).min / 2))
+    picked, logsumexp, mean = Fused.apply(hidden.to(dtype), weight, finite, targets, *options)
+    if bias is not None:  # a target that the bias forbids has a logit of −∞ after all
+        picked = picked.masked_fill(transform(bias[targets]).isneginf(), -torch.inf)
     shift = 0 if center is None else transform((hidden * center).sum(-1))
     return LogitStats(picked + shift, logsumexp + shift, logsumexp - mean if entropy else None)
 
@@ -177,7 +182,7 @@ def rows_with_gradient(terms: Tensor) -> Tensor | slice:
         return slice(None)
     idle = ~terms.any(0)
     count = len(idle) - int(idle.sum())
-    count += -count % 32  # round up to a multiple of 32: each new size compiles a new product
+    count += -count % 32  # a multiple of 32, as torch compiles a product for each new size
     return idle.argsort(stable=True)[:count] if count < len(idle) else slice(None)
 
 
@@ -197,7 +202,7 @@ def rounded(weight: Tensor, center: Tensor | None, dtype: torch.dtype) -> Tensor
     """weight − center in the compute type, in one pass."""
     if center is None:
         return weight.to(dtype)
-    return torch.sub(weight, center, out=recycled_like(weight, dtype))
+    return torch.sub(weight, center, out=torch.empty_like(weight, dtype=dtype))
 
 
 class Fused(torch.autograd.Function):
@@ -243,7 +248,7 @@ class Fused(torch.autograd.Function):
         # Sums over tiles are kept in fp32, so that the tile size does not change their error.
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         d_hidden = torch.zeros_like(hidden, dtype=wide)
-        d_weight = recycled_like(weight, wide) if needs_weight else None
+        d_weight = weight.new_empty(weight.shape, dtype=wide) if needs_weight else None
         d_bias = torch.zeros_like(bias, dtype=wide) if needs_bias else None
         if d_weight is not None and not len(hidden):
             d_weight.zero_()
@@ -277,11 +282,9 @@ def choose_tiling(device: torch.device) -> Tiling:
     return checked_triton(large._replace(keep=budget // 2), device)
 
 
-def uses_triton(device: torch.device) -> bool:
-    return choose_tiling(device).forward is not tile_forward
-
-
 def checked_triton(fallback: Tiling, device: torch.device) -> Tiling:
+    """`fallback` with the Triton kernels, if they give its values and gradients on a small case."""
+
     def trial(
         tiling: Tiling, dtype: torch.dtype, transform: Transform, entropy: bool
     ) -> list[Tensor]:

@@ -1,5 +1,3 @@
-"""The first release's path to `keep_freed_memory`."""
+"""A released path, kept for old programs."""
 
-from rlhf.speed.memory import keep_freed_memory
-
-__all__ = ["keep_freed_memory"]
+from rlhf.fast.process import keep_freed_memory as keep_freed_memory

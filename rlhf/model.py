@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,16 +28,17 @@ class Backbone(nn.Module):
         self.net = net.eval()  # the model's own dropout is off in every loss
         self.heads: Any = None
         self.dtype = dtype  # of the arithmetic; weights that train stay in fp32
-        self.packed = False  # whether sequences share one row; set once `probe.py` shows it exact
-        self.window = math.inf  # longer sequences are padded, as a sliding window requires
-        self.batch_limit = math.inf  # longer sequences run one at a time
+        # `load_policy` sets these three, once it has tried the model out.
+        self.packed = False  # whether sequences lie end to end in one row, or are padded
+        self.window = math.inf  # sequences longer than this are padded, for a sliding window
+        self.batch_limit = math.inf  # sequences longer than this run one at a time
 
     @property
     def device(self) -> torch.device:
         return self.net.device
 
     def autocast(self) -> torch.autocast:
-        # The cache would hold a second copy of every weight, even under activation checkpointing.
+        # Autocast's cache is off, as it would hold a rounded copy of every weight.
         low = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.device.type, self.dtype, enabled=low, cache_enabled=False)
 
@@ -58,7 +59,8 @@ class Backbone(nn.Module):
     def inputs(self, batch: Batch) -> dict[str, Any]:
         if batch.packing is None:  # causal attention never looks right, so padding needs no mask
             return {"input_ids": batch.input_ids, "use_cache": False}
-        return packed_inputs(batch.input_ids, batch.position_ids, batch.packing)
+        # The packing caches large masks. With a copy, they last only as long as this forward pass.
+        return packed_inputs(batch.input_ids, batch.position_ids, replace(batch.packing))
 
     def hidden(self, batch: Batch) -> Tensor:
         """[N, H]: the last hidden states that predict the scored tokens."""
@@ -78,7 +80,8 @@ class Backbone(nn.Module):
             return [x[:, -1] for x in forward(inputs)]
         if "packing" in inputs or ids.shape[1] <= self.batch_limit or not len(at):
             return [x.flatten(0, 1).index_select(0, at) for x in forward(inputs)]
-        # LongRoPE, for one, picks its frequencies by the batch's width. So run each sequence alone.
+        # Some models, such as those with LongRoPE, compute differently in a wide batch. There a
+        # long sequence would change the results of its neighbours, so each runs alone.
         parts, width = [], ids.shape[1]
         for i in (at // width).unique().tolist():
             own = at[at // width == i] % width
@@ -87,7 +90,7 @@ class Backbone(nn.Module):
         return [torch.cat(part) for part in zip(*parts, strict=True)]
 
 
-Trunk = Backbone  # the first release's name
+Trunk = Backbone  # its name in old programs
 
 
 class Critic(Backbone):
@@ -99,13 +102,13 @@ class Critic(Backbone):
 
 class Output(NamedTuple):
     logp: Tensor  # [N]
-    entropy: Any  # [N], if it was asked for
+    entropy: Tensor | None  # [N], if it was asked for
     heads: Any  # what the policy's heads, if it has any, make of the same hidden states
 
 
 class FullOutput(NamedTuple):
     logp: Tensor
-    entropy: Any
+    entropy: Tensor | None
     heads: Any
     hidden: Tensor  # [N, H]
     logits: Tensor  # [N, V] in fp32, divided by the temperature
@@ -117,32 +120,36 @@ class Policy(Backbone):
     def __init__(self, net: Any, dtype: torch.dtype, fused: bool = True) -> None:
         super().__init__(net, dtype)
         self.logprobs = fused_logprobs if fused else plain_logprobs
-        self.transform: Transform | None = None  # None: only the model can make its logits
-        self.decoders: dict[type, bool] = {}  # whether each is exact, tried at its first use
-        head = net.get_output_embeddings()
-        self.vocab_size, self.hidden_size = head.weight.shape
+        self.vocab_size, self.hidden_size = net.get_output_embeddings().weight.shape
+        # `load_policy` sets the rest. Without them the results are the same, but come more slowly.
+        self.transform: Transform | None = None  # from the head's output to the model's logits
+        self.fast_decode: Callable[..., None] | None = None  # replaces `generate.decode`
+        self.decoders: dict[type, bool] = {}  # which KV caches it has found exact for this model
 
     def forward(
         self, batch: Batch, temperature: float = 1.0, entropy: bool = False, *, logits: bool = False
-    ) -> Any:
-        """An `Output`. With `logits` a `FullOutput`, whose memory is tokens × vocabulary."""
-        z: Any = None  # [N, V], unless the fused operation spares it
+    ) -> Output | FullOutput:
+        """The log-prob of each scored token. `logits` adds the whole [N, V], in a `FullOutput`."""
         with self.autocast():
-            if self.transform is None:
-                batch = self.unpack_if_needed(batch)
-                z, hidden = self.read_at(self.own_forward, self.inputs(batch), batch.rows)
-                z = Transform(temperature=temperature)(z)
-            else:
+            if logits or self.transform is None:
+                z, hidden = self.logits_and_hidden(batch, temperature)
+                stats = stats_from_logits(z, batch.targets, entropy)
+            else:  # the usual way, on which the fused operation spares us the logits
                 hidden = self.hidden(batch)
                 transform = self.transform._replace(temperature=temperature)
-                z = transform(head_logits(*self.projection(hidden))) if logits else None
-            if z is None:
                 stats = self.logprobs(*self.projection(hidden), batch.targets, transform, entropy)
-            else:
-                stats = stats_from_logits(z, batch.targets, entropy)
             heads = None if self.heads is None else self.heads(hidden, batch.targets)
         output = Output(stats.logp, stats.entropy, heads)
         return FullOutput(*output, hidden, z) if logits else output
+
+    def logits_and_hidden(self, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
+        """[N, V] and [N, H]."""
+        if self.transform is None:  # only the model itself knows how to make its logits
+            batch = self.unpack_if_needed(batch)
+            z, hidden = self.read_at(self.own_forward, self.inputs(batch), batch.rows)
+            return Transform(temperature=temperature)(z), hidden
+        hidden, transform = self.hidden(batch), self.transform._replace(temperature=temperature)
+        return transform(head_logits(*self.projection(hidden))), hidden
 
     def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The input, weight and bias of the vocabulary projection."""
@@ -176,7 +183,7 @@ class Reference:
 
     def __post_init__(self) -> None:
         net = self.policy.net
-        # Autocast rounds these whenever it reads them, so their copies need no more precision.
+        # Autocast rounds a linear layer's weights whenever it reads them, so store them rounded.
         rounded = {p for layer in net.modules() if is_linear(layer) for p in layer.parameters()}
         rounded -= {
             *net.get_input_embeddings().parameters(),

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf import UserError
 from rlhf.batch import Batch, Example, Sequence
-from rlhf.messages import UserError
 from rlhf.model import Backbone
 
 

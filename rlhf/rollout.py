@@ -14,8 +14,9 @@ from rlhf.batch import Batch, Example
 
 def token_rewards(log_ratio: Tensor, scores: Tensor, lengths: list[int], kl_coef: float) -> Tensor:
     """Every token pays for leaving the reference; an answer's last token earns its score."""
-    last = torch.tensor(lengths).cumsum(0) - 1
-    return (-kl_coef * log_ratio).index_add(0, last, scores)
+    sizes = torch.tensor(lengths, dtype=torch.long, device=scores.device)
+    last, has_tokens = sizes.cumsum(0) - 1, sizes > 0  # an empty answer has no token to credit
+    return (-kl_coef * log_ratio).index_add(0, last[has_tokens], scores[has_tokens])
 
 
 def episode_rewards(batch: Batch, mean: float, std: float) -> Tensor:

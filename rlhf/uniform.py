@@ -1,5 +1,5 @@
-"""The first release's name for SFT's form of the fused operation, which every loss now gets."""
+"""A released path, kept for old programs."""
 
-from rlhf.logprobs import fused_logprobs as uniform_logprobs
+from rlhf.logprobs import fused_logprobs
 
-__all__ = ["uniform_logprobs"]
+uniform_logprobs = fused_logprobs

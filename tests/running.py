@@ -18,6 +18,7 @@ from rlhf.flags import parse
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["sft", "orpo", "reward", "ilql", "ppo"]
 FIRST_RELEASE = ROOT / "tests/fixtures/first-release"  # the scripts of version 0.1.0, unchanged
+SECOND_RELEASE = ROOT / "tests/fixtures/second-release"  # and those of the release after it
 REWARD_FN = f"{ROOT / 'tests/tiny.py'}:reward"
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(

@@ -15,14 +15,16 @@ from tests.running import FIRST_RELEASE, ROOT
 
 RELEASED = json.loads((FIRST_RELEASE / "api.json").read_bytes())
 ADDED = {
+    "rlhf.ddp": "Metrics gather micro_batches per_token prepare_for_ddp world_size",
     "rlhf.flags": "InferenceFlags",
     "rlhf.kl": "exact_kl",
+    "rlhf.losses": "Stats",
     "rlhf.model": "Backbone Critic FullOutput",
     "rlhf.pretrained": "load_critic load_frozen",
     "rlhf.probe": "find_transform",
     "rlhf.rollout": "kl_and_entropy",
     "rlhf.run": "PolicySampler Reward world_size Run.keep Run.count_skipped Run.timed "
-    "Run.log_rollouts",
+    "Run.log_rollouts Run.lap",
     "rlhf.run.distributed": "gather micro_batches per_token prepare_for_ddp",
     "rlhf.run.metrics": "mean_of mean_over_tokens reward_summary",
     "rlhf.run.optimizer": "decay_groups sharded warmup_and_decay",

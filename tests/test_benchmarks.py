@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from benchmarks import common, gpu_check, learn_walks
-from rlhf import probe
 from tests.running import ROOT, SCRIPTS
 
 
@@ -19,10 +18,13 @@ def test_gpu_check_runs_on_the_cpu():
 
 @pytest.mark.parametrize(
     "name, stand_in",
-    [("why_not_packed", lambda *_: "a leak"), ("why_not_decoded", lambda *_: "other logits")],
+    [
+        ("rlhf.fast.probes.why_not_packed", lambda *_: "a leak"),
+        ("rlhf.fast.decoders.why_not_decoded", lambda *_: "other logits"),
+    ],
 )
 def test_gpu_check_fails_when_a_short_cut_turns_itself_off(monkeypatch, capsys, name, stand_in):
-    monkeypatch.setattr(probe, name, stand_in)
+    monkeypatch.setattr(name, stand_in)
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--only", "short cuts"])
     with pytest.raises(SystemExit, match="True"):
         gpu_check.main()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks import common
-from rlhf import logprobs, probe
-from rlhf.decoding import GraphedDecoder, PaddedDecoder
+from rlhf import logprobs
+from rlhf.fast.decoders import GraphedDecoder, PaddedDecoder, choose_decoder
 from rlhf.generate import Sampling, generate
 from tests import running, tiny
 from tests.test_attention import compare_with_each_sequence_alone
@@ -67,7 +67,7 @@ def test_samples_equal_the_cpus(saved, family):
         generate(p, TOKENIZER, prompts, seeds, sampling, batch_size=80) for p in (cpu, gpu)
     )
     assert got == want
-    assert probe.choose_decoder(gpu, 30) is (PaddedDecoder if family in PADDED else GraphedDecoder)
+    assert choose_decoder(gpu, 30) is (PaddedDecoder if family in PADDED else GraphedDecoder)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 from benchmarks import families
 from benchmarks.families import EXAMPLES, flags, logprobs_of, plain, same
-from rlhf import probe
 from rlhf.messages import UserError
 from rlhf.pretrained import adapters, load_frozen, load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
@@ -67,7 +66,7 @@ def test_doge_keeps_its_own_mask(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("check", ["logprobs", "sampler"])
 def test_the_sweep_notices_a_long_neighbour(tiny_model, tmp_path, monkeypatch, check):
-    monkeypatch.setattr(probe, "batch_limit", lambda _: math.inf)
+    monkeypatch.setattr("rlhf.fast.probes.batch_limit", lambda _: math.inf)
     with pytest.raises(AssertionError, match="not close"):
         families.CHECKS[check](tiny_model("phi3"), tmp_path)
 

@@ -7,13 +7,14 @@ import torch
 import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlhf import probe, versions
-from rlhf.decoding import PackedDecoder, PaddedDecoder
+from rlhf.fast import decoders
+from rlhf.fast.decoders import PackedDecoder, PaddedDecoder
+from rlhf.fast.layers import decoding_weights
+from rlhf.fast.scheduler import cached_decode
 from rlhf.generate import Completion, Sampling, draw, generate, next_token_probs, trim_at_stop
 from rlhf.heads import ILQLHeads
 from rlhf.lora import LoRA
 from rlhf.model import Policy
-from rlhf.speed.weights import decoding_weights
 from tests import golden, tiny
 from tests.test_model import PADDED, policy_from
 
@@ -64,6 +65,18 @@ def test_a_sample_does_not_depend_on_its_neighbours(saved, beta):
     together = sample(policy, PROMPTS, sampling, steer)
     assert together == [sample(policy, [prompt], sampling, steer)[0] for prompt in PROMPTS]
     assert (together == sample(policy, PROMPTS, sampling)) == (not beta)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loaded_policy_samples_what_the_plain_loop_does(saved, family, seed):
+    rng, loaded = random.Random(seed), policy_from(saved(family))
+    bare = Policy(hf.AutoModelForCausalLM.from_pretrained(saved(family)), torch.float32)
+    assert loaded.fast_decode and not bare.fast_decode
+    prompts = [rng.choices(range(2, 300), k=rng.randint(1, 12)) for _ in range(9)]
+    sampling = Sampling(12, list(range(10)), 0.8, rng.choice([0, 50]), 0.95, ["e", "a "])
+    inputs = (TOKENIZER, prompts, [[seed, i] for i in range(9)], sampling)
+    assert generate(loaded, *inputs, batch_size=4) == generate(bare, *inputs, batch_size=5)
 
 
 def test_draws_follow_the_softmax():
@@ -119,7 +132,7 @@ def test_decoding_in_bf16_leaves_the_weights_alone(saved):
 
 def decoder_for(policy, length=30):
     with torch.no_grad(), decoding_weights(policy):
-        return probe.choose_decoder(policy, length)
+        return decoders.choose_decoder(policy, length)
 
 
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "bert"])
@@ -144,9 +157,9 @@ UNUSUAL = {
 def test_models_with_unusual_state_are_sampled_from_their_own_logits(monkeypatch, family):
     monkeypatch.setitem(tiny.FAMILIES, family, UNUSUAL[family])
     net, seen = tiny.model(family), []
-    got = sample(
-        Policy(net, torch.float32), PROMPTS, Sampling(4, []), lambda z, _: seen.append(z) or z
-    )
+    policy = Policy(net, torch.float32)
+    policy.fast_decode = cached_decode
+    got = sample(policy, PROMPTS, Sampling(4, []), lambda z, _: seen.append(z) or z)
     for prompt, completion, logits in zip(PROMPTS, got, torch.stack(seen, 1), strict=True):
         want = net(torch.tensor([prompt + completion.ids]), use_cache=False).logits[0, -5:-1]
         torch.testing.assert_close(logits, want, atol=1e-4, rtol=1e-4)
@@ -154,7 +167,7 @@ def test_models_with_unusual_state_are_sampled_from_their_own_logits(monkeypatch
 
 def test_a_cache_that_the_model_ignores_is_found_out(saved, monkeypatch, capsys):
     want = sample(policy_from(saved("bloom")), PROMPTS, Sampling(5, []))
-    monkeypatch.setattr(versions, "cache_keyword", lambda _: "swallowed")
+    monkeypatch.setattr(decoders, "cache_keyword", lambda _: "swallowed")
     assert sample(policy_from(saved("bloom")), PROMPTS, Sampling(5, [])) == want
     assert "samples without any cache" in capsys.readouterr().err
 
@@ -169,8 +182,8 @@ def test_reused_places_and_steps_ahead_change_no_sample(saved, monkeypatch, fami
     alone = [
         sample(policy, [p], sampling, seeds=[s])[0] for p, s in zip(prompts, seeds, strict=True)
     ]
-    monkeypatch.setattr("rlhf.decoding.PREFILL_TOKENS", {"cpu": 15})
-    monkeypatch.setattr("rlhf.generate.STEPS_AHEAD", {"cpu": rng.choice([1, 3, 8])})
+    monkeypatch.setattr("rlhf.fast.decoders.PREFILL_TOKENS", {"cpu": 15})
+    monkeypatch.setattr("rlhf.fast.scheduler.STEPS_AHEAD", {"cpu": rng.choice([1, 3, 8])})
     size = rng.randint(2, 9)
     assert generate(policy, TOKENIZER, prompts, seeds, sampling, batch_size=size) == alone
 
@@ -206,7 +219,7 @@ def test_an_adapter_is_merged_for_decoding_alone(saved, family):
 def test_the_cache_is_in_the_compute_type(saved, family):
     policy = policy_from(saved(family), "bfloat16")
     with torch.no_grad(), decoding_weights(policy):
-        decoder = probe.choose_decoder(policy, 30)(policy, 3, 30)
+        decoder = decoders.choose_decoder(policy, 30)(policy, 3, 30)
         decoder.prefill(PROMPTS)
         decoder.decode_step(torch.arange(3))
     if family == "llama":

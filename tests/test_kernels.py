@@ -10,7 +10,8 @@ import pytest
 import torch
 from packaging.version import Version
 
-from rlhf import decoding, logprobs
+from rlhf import logprobs
+from rlhf.fast import decoders
 from rlhf.generate import Sampling, generate
 from rlhf.logprobs import Tiling, Transform
 from tests import tiny
@@ -20,6 +21,7 @@ from tests.test_model import policy_from
 
 triton = pytest.importorskip("triton")
 from rlhf import kernels  # noqa: E402
+from rlhf.fast import decode_kernel  # noqa: E402
 
 BROKEN = Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4")
 interpreted = pytest.mark.skipif(
@@ -84,7 +86,7 @@ for kernel, arch, (pointer, on) in itertools.product(both, (80, 90), variants):
 for arch in (80, 90):
     types = ["*bf16"] * 5 + ["*i64", "*bf16", "fp32", "i32"] + ["constexpr"] * 5
     constants = {"GROUP": 4, "D": 128, "GROUP_BLOCK": 16, "D_BLOCK": 128, "BLOCK": 64}
-    kernel = kernels.decode_kernel
+    kernel = decode_kernel.decode_kernel
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
     assert triton.compile(source, target=GPUTarget("cuda", arch, 32)).asm["cubin"]
     print("compiled")
@@ -109,7 +111,7 @@ def compare_decode_attention(seed, dtype, device="cpu", longest=40):
     before = torch.randn(2, size + 1, kv_heads, capacity, d).to(device, dtype)
     positions = [rng.choice([0, 32, longest, rng.randrange(longest)]) for _ in range(size)]
     cache, at = before.clone(), torch.tensor(positions, device=device)
-    got = kernels.decode_attention(q, k, v, *cache, at, 0.2)
+    got = decode_kernel.decode_attention(q, k, v, *cache, at, 0.2)
     for i, p in enumerate(positions):
         before[0, i, :, p], before[1, i, :, p] = k[i], v[i]
         keys, values = before[:, i, :, : p + 1].float().repeat_interleave(group, dim=1)
@@ -134,10 +136,10 @@ def test_the_graphed_decoder_and_its_kernel_draw_the_same_samples(saved, monkeyp
 
     def kernel(q, *rest):
         sizes.add(len(q))
-        return kernels.decode_attention(q, *rest)
+        return decode_kernel.decode_attention(q, *rest)
 
-    monkeypatch.setattr("rlhf.generate.choose_decoder", lambda *_: decoding.GraphedDecoder)
-    monkeypatch.setattr("rlhf.generate.STEPS_AHEAD", {"cpu": 2})
-    monkeypatch.setattr(decoding, "capture", lambda step: step)
-    monkeypatch.setattr(decoding, "decode_kernel", lambda *_: kernel)
+    monkeypatch.setattr("rlhf.fast.scheduler.choose_decoder", lambda *_: decoders.GraphedDecoder)
+    monkeypatch.setattr("rlhf.fast.scheduler.STEPS_AHEAD", {"cpu": 2})
+    monkeypatch.setattr(decoders, "capture", lambda step: step)
+    monkeypatch.setattr(decoders, "decode_kernel", lambda *_: kernel)
     assert generate(*inputs, batch_size=48) == want and sizes == {32, 48}

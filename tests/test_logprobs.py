@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -240,3 +241,26 @@ def test_sft_trains_as_with_plain_logits(train, options):
     got, want = (train("sft", fused_logprobs=fused, **options) for fused in (True, False))
     for a, b in zip(running.steps(got), running.steps(want), strict=True):
         assert (a["loss"], a["grad_norm"]) == pytest.approx((b["loss"], b["grad_norm"]), rel=1e-5)
+
+
+@pytest.mark.parametrize("transform", [Transform(), Transform(2.0, 0.0, 0.5), Transform(1.0, 3.0)])
+@pytest.mark.parametrize("low", [-torch.inf, torch.finfo(torch.float64).min])
+@pytest.mark.parametrize("masked", [slice(0, 4), slice(4, 9), slice(7, 8)])
+def test_a_bias_may_forbid_tokens_even_a_whole_tile(float64, transform, low, masked):
+    torch.manual_seed(0)
+    hidden, weight, bias = torch.randn(3, 5), torch.randn(12, 5), torch.randn(12)
+    bias[masked] = low
+    inputs, targets = [x.requires_grad_() for x in (hidden, weight, bias)], torch.arange(9, 12)
+    fused = functools.partial(fused_logprobs, tiling=Tiling(2, 4))
+    results = []
+    for function in (fused, plain_logprobs):
+        stats = function(*inputs, targets, transform, True)
+        grads = torch.autograd.grad((stats.logp + stats.entropy).sum(), inputs)
+        results.append([stats.logp, stats.entropy, *grads])
+    assert all(x.isfinite().all() for x in results[0])
+    torch.testing.assert_close(*results)
+    if low == -torch.inf:
+        forbidden = torch.full((3,), masked.start)
+        torch.testing.assert_close(
+            *(f(*inputs, forbidden, transform).logp for f in (fused, plain_logprobs))
+        )

@@ -1,20 +1,28 @@
+import functools
+import weakref
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from rlhf import attention
 from rlhf.batch import Example, Sequence
-from rlhf.speed.memory import LARGE, recycled_like
-from tests.test_model import policy_from
+from tests.test_model import EXAMPLES, policy_from
 
 
-def test_memory_is_reused_only_when_nothing_views_it():
-    like = torch.empty(LARGE // 4 + 3)
-    view = recycled_like(like, torch.float32)[1:].detach()
-    address = view.untyped_storage().data_ptr()
-    other = recycled_like(like, torch.float32)
-    assert other.data_ptr() != address
-    del view
-    assert recycled_like(like, torch.float32).data_ptr() == address
+def test_a_batch_keeps_no_mask_after_its_forward_pass(saved, monkeypatch):
+    policy, masks, make = policy_from(saved("llama")), [], attention.Packing.mask
+
+    def mask(*args):
+        masks.append(weakref.ref(made := make(*args)))
+        return made
+
+    monkeypatch.setattr(attention.Packing, "mask", mask)
+    batch = policy.collate(EXAMPLES)
+    with torch.no_grad():
+        policy(batch)
+    assert len(masks) == 1 and masks[0]() is None  # made once for both layers, and freed
 
 
 @pytest.mark.parametrize(
@@ -26,6 +34,10 @@ def test_a_token_keeps_the_activations_that_the_manual_says(saved, monkeypatch, 
     monkeypatch.setattr(
         attention, "DIRECT_TOKENS", 0
     )  # torch's kernel, which keeps what flash does
+
+    # On CUDA, RMSNorm is one kernel that keeps only its input. A CPU's is made of several steps.
+    lean = functools.partial(checkpoint, F.rms_norm, use_reentrant=False)
+    monkeypatch.setattr(F, "rms_norm", lean)
 
     def kept(layers, tokens):
         folder = saved("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=layers)

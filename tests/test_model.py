@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers as hf
 
-from rlhf import probe
 from rlhf.batch import Example, Sequence
+from rlhf.fast import probes
 from rlhf.flags.groups import TuningFlags
 from rlhf.messages import UserError
 from rlhf.model import Policy, Reference
@@ -85,8 +85,8 @@ def test_an_unknown_transform_falls_back_to_the_models_logits():
 
     policy = Policy(tiny.model("llama"), torch.float32)
     policy.net.register_forward_hook(bend)
-    policy.transform = probe.find_transform(policy)
-    assert policy.transform is None and probe.pack_if_exact(policy, 64) is None
+    policy.transform = probes.find_transform(policy)
+    assert policy.transform is None and probes.pack_if_exact(policy, 64) is None
     assert_same_as(policy, policy.net)
 
 
@@ -101,7 +101,7 @@ def test_the_probes_reach_the_same_verdict_in_bf16(saved, family):
 def test_a_sequence_does_not_see_its_neighbour(family, implementation):
     policy = Policy(tiny.model(family), torch.float32)
     policy.net.set_attn_implementation(implementation)
-    probe.pack_if_exact(policy, 64)
+    probes.pack_if_exact(policy, 64)
     assert policy.packed == (implementation == "sdpa")  # or a leak would hide behind the fallback
     b = Example([Sequence.join([5], [6, 7])])
     alone = policy(policy.collate([b])).logp
@@ -164,7 +164,7 @@ def test_neighbouring_answers_to_one_prompt_read_it_once(saved, seed):
 def test_an_encoder_is_no_policy(saved):
     with pytest.raises(UserError, match="causal language model"):
         policy_from(saved("bert"))
-    assert not probe.is_causal(Policy(tiny.model("bert"), torch.float32))
+    assert not probes.is_causal(Policy(tiny.model("bert"), torch.float32))
 
 
 def test_the_reference_stays_put_and_copies_only_what_trains(saved):

@@ -11,7 +11,7 @@ from rlhf.generate import Completion
 from rlhf.messages import UserError
 from rlhf.reward import call_reward_fn, label_score
 from rlhf.run import Reward, Sample
-from rlhf.run.scoring import classifier_scorer
+from rlhf.run.rewards import classifier_scorer
 from tests import tiny
 
 SENTIMENT = ("NEGATIVE", "POSITIVE")

@@ -53,3 +53,8 @@ def test_an_episode_has_one_terminal_step_even_across_sequences():
     assert batch.rows[:3].tolist() == [2, 3, 4]
     assert batch.is_last.tolist() == [False, False, True, False, True]
     assert episode_rewards(batch, 2.0, 1.0).tolist() == [0, 0, 1, 0, -1]
+
+
+@pytest.mark.parametrize("lengths, want", [([2, 0, 1], [0, 1, 4]), ([0, 2, 1], [0, 2, 4])])
+def test_an_empty_rollouts_score_goes_to_no_other(lengths, want):
+    assert token_rewards(torch.zeros(3), torch.tensor([1.0, 2, 4]), lengths, 0.1).tolist() == want

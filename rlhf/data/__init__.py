@@ -1,6 +1,6 @@
 """From a user's files to batches of tokens, one stage a file:
 
-sources → formats (decoding) → layouts (turns) → templates (named, rewrites) → tokens or scoring
+sources → formats → layouts (turns) → templates (named, rewrites) → tokens or reward_inputs
 (cuts) → store → dataset
 
 All is internal but the names below, `sources`, `layouts.Columns` and those of `prompts`.

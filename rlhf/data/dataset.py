@@ -16,15 +16,13 @@ from rlhf.data import sources
 from rlhf.data.layouts import Columns, Skip
 from rlhf.data.preview import preview
 from rlhf.data.prompts import read_prompts
-from rlhf.data.scoring import RewardEncoder
+from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import fit_lengths, make_encoder, native_form, template_kwargs
 from rlhf.data.store import Job, Report, Store
 from rlhf.data.tokens import Encoder, Prompt
 from rlhf.flags.groups import (
     MIN_EVAL_SAMPLES,
-    EvalFlags,
     GenerativeFlags,
-    RolloutFlags,
     TrainingFlags,
 )
 from rlhf.messages import UserError, notice, say
@@ -44,7 +42,7 @@ class Data:
     args: TrainingFlags
     kind: Kind
     encoder: Encoder
-    card: dict[str, Any]  # what a saved model must remember of its data
+    card: dict[str, Any]  # the released name of `usage`
     train_store: Store
     train: np.ndarray  # indices into the store
     eval_store: Store
@@ -52,20 +50,25 @@ class Data:
     eval_prompts: list[Prompt] = dataclasses.field(default_factory=list)
 
     @property
+    def usage(self) -> dict[str, Any]:
+        """How the data was put to the model. A saved model must be prompted in the same way."""
+        return self.card
+
+    @property
     def tokenizer(self) -> Any:
         return self.encoder.typed.tokenizer
 
     @property
     def reward_input(self) -> str:
-        return self.card["reward_input"]
+        return self.usage["reward_input"]
 
     @property
     def end_id(self) -> int:
-        return self.encoder.end_id(self.card["chat"])
+        return self.encoder.end_id(self.usage["chat"])
 
     @property
     def end_ids(self) -> list[int]:
-        return self.encoder.end_ids(self.card["chat"])
+        return self.encoder.end_ids(self.usage["chat"])
 
     @property
     def total_steps(self) -> int:
@@ -106,15 +109,14 @@ class Data:
 
         By default a reward gets at least MIN_EVAL_SAMPLES samples, so the rows' prompts may repeat.
         """
-        encoder = dataclasses.replace(self.encoder, wrap_strings=self.card["chat"])
+        encoder = dataclasses.replace(self.encoder, wrap_strings=self.usage["chat"])
+        count, is_chosen = args.num_eval_prompts, args.is_chosen("num_eval_prompts")
         if args.eval_prompts_file:
             prompts = read_prompts(
                 args.eval_prompts_file, encoder, args.rename_columns, args.encoding
             )
-            return prompts[: args.num_eval_prompts if "num_eval_prompts" in args.given else None]
-        count = args.num_eval_prompts
-        defaults = (EvalFlags.num_eval_prompts, RolloutFlags.num_eval_prompts)
-        if "num_eval_prompts" in args.given or count not in defaults or not args.has_reward:
+            return prompts[: count if is_chosen else None]
+        if is_chosen or not args.has_reward:
             return self.prompts_of_rows(count)
         prompts = self.prompts_of_rows(max(count, MIN_EVAL_SAMPLES))
         if len(prompts) < FEW_PROMPTS:
@@ -182,18 +184,18 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     encoder = make_encoder(tokenizer, args.template_name, native, *lengths, kwargs)
     encoder.reward_column = columns.reward
 
-    card: dict[str, Any] = {"chat_template_kwargs": kwargs} if kwargs else {}
+    usage: dict[str, Any] = {"chat_template_kwargs": kwargs} if kwargs else {}
     if kind == "reward_pairs":
         plain = "pair" if tokenizer.cls_token else "text"
         default = "chat" if native or encoder.wrap_strings else plain
-        card["reward_input"] = getattr(args, "reward_input", None) or default
-        job = Job(columns, RewardEncoder(encoder, card["reward_input"]).pairs, kind, False)
+        usage["reward_input"] = getattr(args, "reward_input", None) or default
+        job = Job(columns, RewardEncoder(encoder, usage["reward_input"]).pairs, kind, False)
     else:
         job = Job(columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
-    reading = (kind, card, columns, lengths, encoder.wrap_strings, job.has_reward_fn)
+    reading = (kind, usage, columns, lengths, encoder.wrap_strings, job.has_reward_fn)
     settings = str([reading, templates, tokenizer.special_tokens_map, vocabulary])
     where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
 
@@ -214,11 +216,11 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         raise SystemExit(0)
 
     chat = store.report.chat > 0 and args.template_name != "none"
-    card["chat"] = chat or encoder.wrap_strings or card.get("reward_input") == "chat"
+    usage["chat"] = chat or encoder.wrap_strings or usage.get("reward_input") == "chat"
     # The tokenizer's own may be several templates, one for tools, so it is left as it is.
-    if card["chat"] and not (tokenizer.chat_template and args.template_name in ("auto", "model")):
+    if usage["chat"] and not (tokenizer.chat_template and args.template_name in ("auto", "model")):
         tokenizer.chat_template = encoder.chat.source
-    data = Data(args, kind, encoder, card, store, train, eval_store, held)
+    data = Data(args, kind, encoder, usage, store, train, eval_store, held)
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
         raise UserError("every row has the same reward, so none is better. Check --reward_column.")
     if isinstance(args, GenerativeFlags):  # now, while a mistake in them costs nothing

@@ -1,6 +1,9 @@
 """Read JSON, JSON Lines, CSV, TSV, Parquet and plain text as a stream of (place, row)."""
 
+import codecs
 import csv
+import gzip
+import io
 import itertools
 import json
 import re
@@ -10,10 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from rlhf.data.decoding import CHUNK, open_bytes, open_text
 from rlhf.flags.groups import require
-from rlhf.messages import UserError, first_line
+from rlhf.messages import UserError, first_line, notice
 
+CHUNK = 2**20
+ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+ENCODINGS += [*(f"cp{n}" for n in (*range(1250, 1259), 874, 932, 949, 950)), "gb18030"]  # Windows'
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 64
 TOO_LARGE = f"a row is over {MAX_ROW_CHARACTERS:,} characters. Split it, or remove it."
@@ -25,6 +30,49 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+def open_bytes(path: Path) -> Any:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")
+
+
+def open_text(path: Path, encoding: str) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), encoding)
+
+
+def is_utf_8(line: bytes) -> bool:
+    """A zero among its first two bytes marks UTF-16 or UTF-32."""
+    return 0 not in line[:2] and line.decode(errors="ignore").encode() == line
+
+
+def find_encoding(path: Path, given: str | None = None) -> str:
+    """UTF-8 if all of the file is; else the one given, or chardet's guess, which a notice names."""
+    with open_bytes(path) as file:
+        number = next((n for n, line in enumerate(file, 1) if not is_utf_8(line)), None)
+        if number is None:
+            return "utf-8-sig"
+        file.seek(0)
+        telling = (line for line in file if not line.isascii() or 0 in line)  # ASCII fits them all
+        lines = list(itertools.islice(telling, 1000))
+    sample, encoding = b"".join(lines), given
+    if not encoding and 2 * sum(map(is_utf_8, lines)) < len(lines):  # else it is damaged UTF-8
+        import chardet
+
+        guess = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS)
+        encoding = guess["encoding"] if guess["confidence"] > 0.01 else None
+    if not encoding:
+        raise UserError(
+            f"{path}, line {number}: this is not UTF-8, and no other encoding fits the whole file. "
+            "Save it as UTF-8, or name its --encoding."
+        )
+    notice(
+        f"{path} is not UTF-8. It is read as {codecs.lookup(encoding).name}: "
+        f"{sample.decode(encoding, 'replace')[:200]!r}. "
+        "If that looks wrong, name the right --encoding."
+    )
+    return encoding
 
 
 class Decimal(float):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.decoding import find_encoding, open_text
+from rlhf.data.formats import find_encoding, open_text
 from rlhf.messages import UserError
 
 NAMED = {

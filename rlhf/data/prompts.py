@@ -16,16 +16,16 @@ def prompt_encoder(args: ModelFlags) -> Encoder:
     """One that prompts a saved model as it was trained. Fills in `args`' defaults from it."""
     source = Source.of(args)
     config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
-    card = source.card()
+    usage = source.usage()
     fit_lengths(args, position_limit(config, tokenizer))
-    for name, value in card.get("sampling", {}).items():
-        if name not in args.given:
+    for name, value in usage.get("sampling", {}).items():
+        if not (hasattr(args, name) and args.is_chosen(name)):
             setattr(args, name, value)
     lengths = (args.max_length or 0, args.max_prompt_length or 0)
     kwargs = template_kwargs(args, source)
     encoder = make_encoder(tokenizer, args.template_name, None, *lengths, kwargs)
     if args.template_name == "auto":
-        encoder.wrap_strings = card.get("chat", bool(tokenizer.chat_template))
+        encoder.wrap_strings = usage.get("chat", bool(tokenizer.chat_template))
     return encoder
 
 

@@ -15,38 +15,37 @@ from rlhf.pretrained.source import Source
 
 
 def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -> None:
-    """Shrink default lengths to the model's `limit`, in place; refuse those that the user gave."""
-    for name in ("max_length", "max_prompt_length", "max_new_tokens"):
-        if name in args.given and getattr(args, name) > limit - (name != "max_length"):
-            raise UserError(
-                f"--{name} {getattr(args, name)} does not fit the model's {limit} positions. "
-                "Lower it."
-            )
-    length = args.max_length = min(args.max_length or limit, limit)
-    if "max_prompt_length" not in args.given:
-        args.max_prompt_length = min(args.max_prompt_length or length, length // 2)
-    prompt = args.max_prompt_length or 1
-    if prompt >= length:
-        raise UserError(
-            f"--max_prompt_length {prompt} leaves no room in --max_length {length}. "
-            "Lower it, or raise that."
-        )
+    """Fit the lengths to the model's `limit` and to each other, in place.
+
+    One that was given as a flag and does not fit is refused. Any other is lowered, with a notice.
+    """
+
+    def lower(name: str, value: int, reason: str) -> None:
+        if name in args.given:
+            raise UserError(f"--{name} {getattr(args, name)} does not fit {reason}. Lower it.")
+        notice(f"--{name} goes from {getattr(args, name)} to {value}, to fit {reason}")
+        setattr(args, name, value)
+
+    if (args.max_length or 0) > limit:
+        lower("max_length", limit, f"the model's {limit} positions")
+    length = args.max_length = args.max_length or limit
+    positions = f"the model's {limit} positions" if length == limit else f"--max_length {length}"
+    longest = length - 1 if args.is_chosen("max_prompt_length") else length // 2
+    if (args.max_prompt_length or 0) > longest:
+        lower("max_prompt_length", length // 2, f"{positions} with an answer")
+    prompt = args.max_prompt_length = args.max_prompt_length or length // 2
     if not isinstance(args, SamplingFlags):
         return
+
     room = length if trains_on_samples else limit
-    if prompt + args.max_new_tokens > room:
-        if "max_new_tokens" not in args.given:
-            args.max_new_tokens = room - prompt
-        elif "max_prompt_length" not in args.given and args.max_new_tokens < room:
-            args.max_prompt_length = room - args.max_new_tokens
-            notice(f"--max_new_tokens lowers --max_prompt_length to {args.max_prompt_length}")
+    if prompt + (new := args.max_new_tokens) > room:
+        in_room = f"in the {room} tokens that a sequence may have"
+        if "max_new_tokens" in args.given and "max_prompt_length" not in args.given and new < room:
+            lower("max_prompt_length", room - new, f"with --max_new_tokens {new} {in_room}")
         else:
-            raise UserError(
-                f"--max_prompt_length {prompt} + --max_new_tokens {args.max_new_tokens} is more "
-                f"than the {room} tokens that a sequence may have. Lower one of them."
-            )
+            lower("max_new_tokens", room - prompt, f"with --max_prompt_length {prompt} {in_room}")
     if trains_on_samples:
-        args.max_length = (args.max_prompt_length or 0) + args.max_new_tokens
+        args.max_length = args.max_prompt_length + args.max_new_tokens
 
 
 def native_form(rows: Rows, columns: Columns) -> str | None:
@@ -63,7 +62,7 @@ def native_form(rows: Rows, columns: Columns) -> str | None:
 
 def template_kwargs(args: ModelFlags, source: Source) -> dict[str, Any]:
     """Those that the model was trained with here, and over them those of the flag."""
-    saved = source.card().get("chat_template_kwargs", {})
+    saved = source.usage().get("chat_template_kwargs", {})
     try:
         return {**saved, **json.loads(args.chat_template_kwargs or "{}")}
     except (ValueError, TypeError):

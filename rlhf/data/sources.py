@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data import formats
-from rlhf.data.decoding import find_encoding
 from rlhf.data.turns import SPELLINGS
 from rlhf.flags.groups import require
 from rlhf.messages import UserError, first_line, notice
@@ -65,7 +64,8 @@ def from_paths(
         if (suffix := formats.suffix_of(path)) not in formats.SUFFIXES:
             raise UserError(f"{path} is of no known type. Save it as one of {KINDS}.")
         with formats.reading(path):
-            encodings[path] = "utf-8" if suffix == ".parquet" else find_encoding(path, encoding)
+            is_text = suffix != ".parquet"
+            encodings[path] = formats.find_encoding(path, encoding) if is_text else "utf-8"
 
     def read() -> Iterator[tuple[str, Any]]:
         for path in paths:

@@ -5,11 +5,11 @@ A subclass that only changes a default keeps the flag's help and checks.
 
 import importlib.util
 import math
-import os
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from rlhf.ddp import world_size
 from rlhf.messages import UserError, notice
 
 LOGGED_ROLLOUTS = 8
@@ -22,17 +22,15 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
 
     Rules: `aliases`; `choices`; the bounds `at_least`, `above`, `at_most` and `below`; `commas`,
     for a list typed as a,b; `repeatable`, for one whose values add up if it is given again; `path`,
-    which a config file may give relative to itself; `harmless`, for a flag that may change when a
+    which a config file may give relative to itself; `may_change`, for one that may differ when a
     run resumes; and `model`, for one that names a model, whose weights must then stay the same.
     """
+    if "harmless" in rules:  # its name in old programs
+        rules["may_change"] = rules.pop("harmless")
     metadata = {"help": help, **rules}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def require(package: str, why: str) -> None:
@@ -44,8 +42,21 @@ def require(package: str, why: str) -> None:
 class Flags:
     given: frozenset[str] = frozenset()  # the names set on the command line or in the config
 
+    # Not a flag: the `Run` that is training with these, whose work is saved if an error ends it.
+    active_run = cast(Any, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or a pickle, holds the flags and leaves the run behind."""
+        return {name: x for name, x in vars(self).items() if name != "active_run"}
+
     def check(self) -> None:
         """Refuse contradictions and fill in what follows from other flags."""
+
+    def is_chosen(self, name: str) -> bool:
+        """Whether a flag was given, passed to the constructor, or has a script's own default."""
+        ours = (group for group in type(self).__mro__ if group.__module__ == __name__)
+        stock = next(flags for group in ours if hasattr(flags := group(), name))
+        return name in self.given or getattr(self, name) != getattr(stock, name)
 
     def exclusive(self, *names: str) -> None:
         used = [f"--{name}" for name in names if getattr(self, name)]
@@ -60,32 +71,32 @@ class ModelFlags(Flags):
 
     model_name_or_path: str = flag("", "hub name, model folder or adapter folder",
                                    aliases=["model_name"])
-    tokenizer_name_or_path: str | None = flag(None, "if not the model's own", harmless=True)
+    tokenizer_name_or_path: str | None = flag(None, "if not the model's own", may_change=True)
     peft_path: str | None = flag(None, "a LoRA adapter to put on the model")
     torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where that is faster, and "
                             "float16 on a GPU without it",
                             choices=["auto", "bfloat16", "float16", "float32"])
     device: str = flag("auto", "where to run", choices=["auto", "cpu", "cuda", "mps"],
-                       harmless=True)
+                       may_change=True)
     load_in_8bit: bool = flag(False, "quantize frozen weights with bitsandbytes")
     load_in_4bit: bool = flag(False, "the same, to NF4")
-    trust_remote_code: bool = flag(False, "run the model's own code", harmless=True)
-    cache_dir: str | None = flag(None, "for downloads and tokenized data", harmless=True)
+    trust_remote_code: bool = flag(False, "run the model's own code", may_change=True)
+    cache_dir: str | None = flag(None, "for downloads and tokenized data", may_change=True)
     template_name: str = flag("auto", "auto, model, none, alpaca, vicuna, hh, zephyr, chatml or a "
-                              "Jinja file", path=True, harmless=True)
+                              "Jinja file", path=True, may_change=True)
     max_length: int | None = flag(1024, "tokens in prompt + answer", at_least=2)
     max_prompt_length: int | None = flag(None, "tokens that a cut prompt keeps; if unset, half of "
                                          "--max_length", aliases=["max_source_length"], at_least=1)
     rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names", commas=True,
-                                     harmless=True)
+                                     may_change=True)
     seed: int = flag(0, "decides the split, the batches and the samples", at_least=0, below=2**32)
-    # Later flags are keyword-only, so that the first release's keep their positions.
+    # New flags are keyword-only, so that the released ones keep their positions.
     _: KW_ONLY
     revision: str | None = flag(None, "the model's branch, tag or commit on the hub")
     encoding: str | None = flag(None, "of text files, such as cp1250; if unset, UTF-8 or a guess",
-                                harmless=True)
+                                may_change=True)
     chat_template_kwargs: str | None = flag(None, 'a JSON object for the chat template, such as '
-                                            '{"enable_thinking": false}', harmless=True)
+                                            '{"enable_thinking": false}', may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -111,15 +122,15 @@ class TuningFlags(ModelFlags):
     target_modules: list[str] = flag([], "layers to adapt; if unset, every linear layer of the "
                                      "blocks", commas=True)
     modules_to_save: list[str] = flag([], "modules to train whole beside the adapter", commas=True)
-    merge_lora: bool = flag(False, "save the merged model, not the adapter", harmless=True)
+    merge_lora: bool = flag(False, "save the merged model, not the adapter", may_change=True)
     num_layers_unfrozen: int = flag(-1, "train only this many last blocks; -1: everything",
                                     at_least=-1)
     gradient_checkpointing: bool = flag(False, "recompute each block in backward, to save memory",
-                                        harmless=True)
-    fused_logprobs: bool = flag(True, "false: plain logits", harmless=True)
+                                        may_change=True)
+    fused_logprobs: bool = flag(True, "false: plain logits", may_change=True)
     _: KW_ONLY
     ignore_router_loss: bool = flag(False, "train a mixture of experts without the auxiliary loss "
-                                    "that its config asks for", harmless=True)
+                                    "that its config asks for", may_change=True)
 
     has_grad_scaler = False  # not a flag: a script that scales its loss sets it, to allow float16
 
@@ -148,20 +159,20 @@ class DataFlags(Flags):
 
     # A resumed run compares the tokens themselves, so the flags that name them may change.
     dataset_name: str | None = flag(None, "a hub data set, or a data set folder",
-                                    aliases=["dataset", "data_name"], harmless=True)
-    dataset_config_name: str | None = flag(None, "its configuration", harmless=True)
+                                    aliases=["dataset", "data_name"], may_change=True)
+    dataset_config_name: str | None = flag(None, "its configuration", may_change=True)
     train_file: str | None = flag(None, "a file, folder or glob; or FILE.py:NAME of a function "
                                   "that returns rows", aliases=["train_file_dir"],
-                                  path=True, harmless=True)
+                                  path=True, may_change=True)
     validation_file: str | None = flag(None, "held-out rows", aliases=["validation_file_dir"],
-                                       path=True, harmless=True)
+                                       path=True, may_change=True)
     validation_split_percentage: float = flag(5.0, "rows held out if there are no others; 0: none",
                                               at_least=0, below=100)
     max_train_samples: int | None = flag(None, "train on only the first so many", at_least=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most so many", at_least=1)
-    preprocessing_num_workers: int = flag(1, "processes that tokenize", at_least=1, harmless=True)
+    preprocessing_num_workers: int = flag(1, "processes that tokenize", at_least=1, may_change=True)
     preview: int = flag(0, "print so many examples as the model will see them, and exit",
-                        at_least=0, harmless=True)
+                        at_least=0, may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -177,12 +188,12 @@ class OptimizerFlags(Flags):
 
     batch_size: int = flag(0, "rows (a pair is one) in a step, over all ranks; if unset, "
                            "per-device batch × accumulation steps × ranks", at_least=1)
-    per_device_train_batch_size: int = flag(4, "rows on each rank", at_least=1, harmless=True)
-    gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, harmless=True)
+    per_device_train_batch_size: int = flag(4, "rows on each rank", at_least=1, may_change=True)
+    gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, may_change=True)
     micro_batch_tokens: int = flag(4096, "tokens in one forward pass: changes memory, never the "
-                                   "result", at_least=1, harmless=True)
-    max_steps: int | None = flag(None, "wins over --num_train_epochs", at_least=1, harmless=True)
-    num_train_epochs: float = flag(1.0, "passes over the data", above=0, harmless=True)
+                                   "result", at_least=1, may_change=True)
+    max_steps: int | None = flag(None, "wins over --num_train_epochs", at_least=1, may_change=True)
+    num_train_epochs: float = flag(1.0, "passes over the data", above=0, may_change=True)
     learning_rate: float = flag(1e-5, "of AdamW", at_least=0)
     lr_scheduler_type: str = flag("constant", "after the warm-up",
                                   choices=["constant", "linear", "cosine"])
@@ -191,7 +202,7 @@ class OptimizerFlags(Flags):
     adam_beta1: float = flag(0.9, "of AdamW", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "of AdamW", at_least=0, below=1)
     max_grad_norm: float = flag(1.0, "clip the gradient to this; 0: off", at_least=0)
-    shard_optimizer: bool = flag(False, "divide AdamW's state over the ranks", harmless=True)
+    shard_optimizer: bool = flag(False, "divide AdamW's state over the ranks", may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -211,16 +222,17 @@ class OptimizerFlags(Flags):
 class RunFlags(Flags):
     """run"""
 
-    output_dir: str = flag("", "if unset, a new folder in outputs/", harmless=True)
-    overwrite_output_dir: bool = flag(False, "replace an earlier result there", harmless=True)
-    resume: bool = flag(False, "from the newest whole checkpoint, or else the start", harmless=True)
+    output_dir: str = flag("", "if unset, a new folder in outputs/", may_change=True)
+    overwrite_output_dir: bool = flag(False, "replace an earlier result there", may_change=True)
+    resume: bool = flag(False, "from the newest whole checkpoint, or else the start",
+                        may_change=True)
     save_steps: int = flag(0, "between checkpoints; 0: only when stopped", at_least=0,
-                           harmless=True)
-    save_total_limit: int | None = flag(None, "checkpoints to keep", at_least=1, harmless=True)
+                           may_change=True)
+    save_total_limit: int | None = flag(None, "checkpoints to keep", at_least=1, may_change=True)
     eval_steps: int = flag(0, "between evaluations; 0: only at the start and the end", at_least=0,
-                           harmless=True)
+                           may_change=True)
     report_to: str = flag("none", "beside metrics.jsonl", choices=["none", "tensorboard", "wandb"],
-                          aliases=["log_with"], harmless=True)
+                          aliases=["log_with"], may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -240,7 +252,7 @@ class SamplingFlags(Flags):
     top_p: float = flag(1.0, "1: off", above=0, at_most=1)
     stop_sequences: list[str] = flag([], "texts that end a sample")
     sampling_batch_size: int = flag(32, "changes memory, never the result", at_least=1,
-                                    harmless=True)
+                                    may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -253,15 +265,15 @@ class EvalFlags(Flags):
     """the samples that a run evaluates and keeps"""
 
     eval_prompts_file: str | None = flag(None, "prompts to sample from, if not the held-out ones",
-                                         path=True, harmless=True)
+                                         path=True, may_change=True)
     num_eval_prompts: int = flag(4, "prompts in an evaluation, sampled once each. Unless this is "
                                  "given, a file's are all used, and a reward gets at least "
-                                 f"{MIN_EVAL_SAMPLES} samples", at_least=0, harmless=True)
+                                 f"{MIN_EVAL_SAMPLES} samples", at_least=0, may_change=True)
     _: KW_ONLY
     eval_temperature: float | None = flag(None, "0: greedy evaluations; if unset, --temperature",
-                                          at_least=0, harmless=True)
+                                          at_least=0, may_change=True)
     num_logged_rollouts: int = flag(LOGGED_ROLLOUTS, "kept in rollouts.jsonl from each step",
-                                    at_least=0, harmless=True)
+                                    at_least=0, may_change=True)
 
 
 @dataclass
@@ -359,7 +371,7 @@ class RolloutFlags(GenerativeFlags):
     validation_split_percentage: float = 1.0
     num_eval_prompts: int = 256
     gradient_accumulation_steps: int = flag(
-        1, "multiplies the batch and the minibatch", harmless=False
+        1, "multiplies the batch and the minibatch", may_change=False
     )
 
     @property

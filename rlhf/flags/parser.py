@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import operator
+import os
 import sys
 import tomllib
 import typing
@@ -22,6 +23,7 @@ F = TypeVar("F", bound=Flags)
 DEMOS = Path(__file__).parent.parent / "demo"
 RETIRED = ["model_type", "device_map", "use_fast_tokenizer", "do_train", "do_eval"]
 RETIRED += ["overwrite_cache", "min_target_length", "optim"]
+PATH_NAMES = ("_path", "_file", "_dir", "_folder", "dataset_name")  # how such flags' names end
 BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -191,8 +193,9 @@ def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
 
 def expand_home(value: Any) -> Any:
     """No shell expands ~ in a config file."""
-    is_in_home = isinstance(value, str) and value.startswith("~/")
-    return str(Path(value).expanduser()) if is_in_home else value
+    if isinstance(value, list):
+        return list(map(expand_home, value))
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
@@ -225,14 +228,14 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
         if settings.pop(name, False) is not False:
             notice(f"--{name} is accepted for old command lines and has no effect")
     for name, (_, rules) in declared(cls).items():
-        if rules.get("commas") and name in settings:
+        if name not in settings:
+            continue
+        if rules.get("commas"):
             settings[name] = [p.strip() for p in ",".join(settings[name]).split(",") if p.strip()]
-        elif rules.get("repeatable") and rules.get("path") and name in settings:
-            paths = list(map(expand_home, settings[name]))
-            settings[name] = (
-                paths[0] if len(paths) == 1 else paths
-            )  # programs expect one as a string
-    settings = {name: expand_home(value) for name, value in settings.items()}
+        if rules.get("path") or rules.get("model") or name.endswith(PATH_NAMES):
+            settings[name] = expand_home(settings[name])
+        if rules.get("path") and rules.get("repeatable") and len(settings[name]) == 1:
+            [settings[name]] = settings[name]  # programs expect a lone path as a string
     args = cls(given=frozenset(settings), **settings)
     args.check()
     return args

@@ -12,19 +12,20 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from rlhf import probe
+from rlhf.fast import probes
+from rlhf.fast.layers import replace_slow_layers
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
 from rlhf.model import Backbone
 from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading, position_limit
-from rlhf.speed.layers import replace_slow_layers
 
 F = TypeVar("F", bound=ModelFlags)
 NEVER_QUANTIZED = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]
 
 
 def choose_device(args: ModelFlags) -> torch.device:
+    """This rank's device. A GPU also becomes torch's current one, as nccl requires."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     present["mps"] &= "WORLD_SIZE" not in os.environ  # gloo cannot reduce its tensors
     kind = next(k for k in present if present[k]) if args.device == "auto" else args.device
@@ -36,8 +37,6 @@ def choose_device(args: ModelFlags) -> torch.device:
     if index >= count:
         raise UserError(f"there are more ranks than GPUs. Use --nproc_per_node {count}.")
     torch.cuda.set_device(index)
-    # cuDNN plans its attention anew for every shape, and ours change with every batch and token.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
@@ -225,7 +224,7 @@ def place(model: Backbone, device: torch.device) -> None:
 
 
 def pack(model: Backbone, max_length: int | None) -> None:
-    if reason := probe.pack_if_exact(model, max_length or 0):
+    if reason := probes.pack_if_exact(model, max_length or 0):
         notice(f"{type(model.net).__name__} runs padded, not packed: {reason}")
 
 

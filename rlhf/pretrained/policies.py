@@ -6,14 +6,14 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from rlhf import probe
+from rlhf.fast import probes
+from rlhf.fast.scheduler import cached_decode
 from rlhf.flags.groups import ModelFlags, TuningFlags
 from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError, notice
 from rlhf.model import Policy
 from rlhf.pretrained import adapters, load
 from rlhf.pretrained.source import Source
-from rlhf.speed.layers import add_embedding_rows_in_place
 
 HEADS = "heads.safetensors"
 
@@ -23,7 +23,8 @@ def load_policy(
 ) -> Policy:
     """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling.
 
-    `uniform_loss` has no effect: it is accepted for programs of the first release.
+    It seeds torch's generator with `args.seed`, so that adapters, and heads made after this call,
+    start alike on every rank and after a resume. `uniform_loss`, from old programs, has no effect.
     """
     source, device = Source.of(args), load.choose_device(args)
     dtype = load.choose_dtype(args, device)
@@ -43,19 +44,18 @@ def load_policy(
 
     policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
     load.place(policy, device)
-    if not probe.is_causal(policy):
+    if not probes.is_causal(policy):
         raise UserError(
             f"{source.name} lets a token see later ones, as an encoder does. Give a causal "
             "language model or, if it is one, try a newer transformers."
         )
-    policy.transform = probe.find_transform(policy)
+    policy.transform, policy.fast_decode = probes.find_transform(policy), cached_decode
     if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
         load.pack(policy, args.max_length)
-        add_embedding_rows_in_place(policy)
     else:
-        probe.pack_if_exact(policy, 0)
+        probes.pack_if_exact(policy, 0)
     return policy
 
 

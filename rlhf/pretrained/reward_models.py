@@ -11,7 +11,10 @@ from rlhf.reward import RewardModel
 
 
 def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardModel:
-    """Any causal or encoder model, with a head of one output, ready to train."""
+    """Any causal or encoder model, with a head of one output, ready to train.
+
+    Like every loader here, it seeds torch's generator with `args.seed`.
+    """
     source = Source.of(args)
     net, new = load.load_net(args, source, tokenizer, classifier=True, new_head=True)
     load.choose_trained(net, args, source, new)

@@ -14,7 +14,7 @@ from rlhf.model import Backbone, backbone_of
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import load_net, read_net
 from rlhf.pretrained.policies import HEADS
-from rlhf.pretrained.source import CARD, FORMAT, Source, loading, write_json
+from rlhf.pretrained.source import FORMAT, USAGE, Source, loading, write_json
 
 PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
@@ -36,7 +36,7 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
 
 
 def save_model(
-    model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
+    model: Backbone, tokenizer: Any, usage: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):
@@ -48,7 +48,7 @@ def save_model(
     if model.heads is not None:
         save_file(model.heads.state_dict(), folder / HEADS)
     tokenizer.save_pretrained(folder)
-    write_json(folder / CARD, {"format": FORMAT} | card)
+    write_json(folder / USAGE, {"format": FORMAT} | usage)
 
 
 def save_whole(net: Any, tokenizer: Any, folder: Path) -> None:
@@ -85,7 +85,7 @@ def with_vision_tower(net: Any, source: Source) -> Any:
 
 
 def save_merged(
-    model: Backbone, tokenizer: Any, card: dict[str, Any], args: TrainingFlags, folder: Path
+    model: Backbone, tokenizer: Any, usage: dict[str, Any], args: TrainingFlags, folder: Path
 ) -> None:
     """Merge the adapter in the output folder into a fresh base: the one in memory may be bf16."""
     unquantized = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
@@ -97,7 +97,7 @@ def save_merged(
         net.generation_config = model.net.generation_config
     merged = Backbone(net, torch.float32)
     merged.heads = model.heads
-    save_model(merged, tokenizer, card, args, folder)
+    save_model(merged, tokenizer, usage, args, folder)
 
 
 def restore_weights(model: Backbone, args: ModelFlags, folder: Path) -> None:

@@ -11,7 +11,7 @@ from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, first_line
 
 FORMAT = 2  # of everything that a run stores
-CARD = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
+USAGE = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
 NO_LIMIT = 2**31
 
 
@@ -58,10 +58,6 @@ class Source:
     def find(
         args: ModelFlags, name: str, adapter: str | None = None, revision: str | None = None
     ) -> "Source":
-        import transformers
-
-        transformers.logging.set_verbosity_error()  # `load_net` checks for missing weights itself
-        transformers.logging.disable_progress_bar()
         options = {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
         for given in filter(None, (name, adapter)):
             is_local = given.startswith((".", "~")) or Path(given).is_absolute()
@@ -113,10 +109,10 @@ class Source:
                 _raise_exceptions_for_connection_errors=False,
             )
 
-    def card(self) -> dict[str, Any]:
-        card = read_json(path) if (path := self.file(CARD)) else {}
-        check_format(card, self.name)
-        return card
+    def usage(self) -> dict[str, Any]:
+        usage = read_json(path) if (path := self.file(USAGE)) else {}
+        check_format(usage, self.name)
+        return usage
 
     def config(self) -> Any:
         from transformers import AutoConfig

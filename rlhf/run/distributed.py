@@ -1,33 +1,25 @@
-"""Ranks. Gradients travel through DDP, and everything else through `gather`."""
+"""Joining and leaving the other ranks, and the failures and signals that must reach them all."""
 
 import gc
-import itertools
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
-from rlhf import versions
-from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
-from rlhf.flags.groups import world_size
-from rlhf.messages import UserError, first_line, is_main_rank
-from rlhf.model import Backbone
+from rlhf import UserError
+from rlhf.ddp import gather, rank, world_size
+from rlhf.ddp import micro_batches as micro_batches  # this and the next two: a released path
+from rlhf.ddp import per_token as per_token
+from rlhf.ddp import prepare_for_ddp as prepare_for_ddp
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", "0"))
 
 
 def join(device: torch.device) -> None:
@@ -49,20 +41,6 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size()
-    try:
-        dist.all_gather_object(values, value)
-    except RuntimeError as error:
-        raise UserError(
-            f"another rank has stopped: see its message. ({first_line(error)})"
-        ) from None
-    return values
-
-
 def gather_results(action: Callable[[], T]) -> list[T]:
     """Every rank's result of `action`. If it fails on one rank, it raises on all of them."""
     try:
@@ -80,7 +58,7 @@ def gather_results(action: Callable[[], T]) -> list[T]:
 
 def on_main_rank(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait. All get its result, or its error."""
-    result: Any = gather_results(lambda: action() if is_main_rank() else None)[0]
+    result: Any = gather_results(lambda: action() if rank() == 0 else None)[0]
     return result
 
 
@@ -105,120 +83,25 @@ def spread(work: Callable[[range], list[T]], count: int) -> list[T]:
     ]
 
 
-def shared_prompt(example: Example) -> tuple[int, ...]:
-    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
-    first, *others = example.sequences
-    length = [*first.is_answer, True].index(True)
-    return tuple(first.ids[:length]) if length >= MIN_SHARED and not others else ()
+class StopRequest:
+    """A signal, remembered until the step is over."""
 
+    def __init__(self) -> None:
+        self.received = 0  # the signal's number
+        self.previous: dict[Any, Any] = {}
 
-def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
-    """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
-    prompts = {example: shared_prompt(example) if packed else () for example in examples}
-    sizes = {}  # without a shared prompt
-    for example in examples:
-        first, *others = (sequence.ids for sequence in example.sequences)
-        rest = sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
-        sizes[example] = len(first) - len(prompts[example]) + rest
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self.previous[number] = signal.signal(number, self.receive)
 
-    def cost(part: list[Example]) -> int:
-        if packed:
-            return sum(sizes[e] for e in part) + sum(map(len, {prompts[e] for e in part}))
-        lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
-        return len(lengths) * max(lengths)
+    def receive(self, number: int, frame: Any) -> None:
+        if self.received == number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self.received = number
 
-    def by_prompt(part: list[Example]) -> list[list[Example]]:
-        groups: dict[Any, list[Example]] = {}
-        for example in part:
-            groups.setdefault(prompts[example] or example, []).append(example)
-        return list(groups.values())
+    def on_any_rank(self) -> int:
+        return max(gather(self.received))
 
-    # A prompt's answers go to one rank, unless they are so many that the loads would be uneven.
-    most = len(examples) / (2 * world_size())
-    groups = []
-    for group in by_prompt(examples):
-        groups += [group] if len(group) <= most else [[example] for example in group]
-    loads = [0] * world_size()
-    own: list[Example] = []
-    for group in sorted(groups, key=cost, reverse=True):
-        lightest = loads.index(min(loads))
-        loads[lightest] += cost(group)
-        own += group if lightest == rank() else []
-
-    parts: list[list[Example]] = [[]]
-    for example in itertools.chain(*by_prompt(own)):
-        if parts[-1] and cost([*parts[-1], example]) > max_tokens:
-            parts.append([])
-        parts[-1].append(example)
-    return parts
-
-
-def micro_batches(
-    model: Backbone, examples: list[Example], max_tokens: int, include_prompt: bool = False
-) -> list[Any]:
-    """This rank's share of the examples, as batches of at most `max_tokens` each.
-
-    A rank with no share gets one empty batch, so that it takes part in the backward pass.
-    """
-    parts = split(examples, max_tokens, model.can_pack(examples))
-    return [model.collate(part, include_prompt) for part in parts]
-
-
-@torch.no_grad()
-def per_token(
-    model: Backbone,
-    examples: list[Example],
-    max_tokens: int,
-    compute: Callable[[Batch], list[Tensor]],
-) -> Tensor:
-    """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
-    index = {example: i for i, example in enumerate(examples)}
-    own: dict[int, np.ndarray] = {}
-    for batch in micro_batches(model, examples, max_tokens):
-        if batch.examples:
-            lengths = [example.n_answer_tokens for example in batch.examples]
-            pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1)
-            own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
-    merged = {i: piece for share in gather(own) for i, piece in share.items()}
-    return torch.from_numpy(np.concatenate([merged[index[e]] for e in examples], axis=1))
-
-
-def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
-    """Allocate the model's gradients, and return the options to wrap it with.
-
-    DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
-    """
-    if isinstance(model, Backbone):  # a warm-up backward, on an empty batch
-        outputs = tree_leaves(model(model.collate([])))
-        used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]
-        torch.stack(used).sum().backward()
-        model.zero_grad(set_to_none=False)
-    hide_unused_parameters_warning(next(model.parameters()).device)
-    return {
-        "gradient_as_bucket_view": True,
-        # A loss may then leave out a head. It also stops DDP from rearranging its buffers after
-        # one update, which would make a resumed run round differently.
-        "find_unused_parameters": True,
-        "init_sync": not isinstance(model, Backbone),  # every rank has loaded the same weights
-        **versions.no_buffer_sync(),  # ranks may run different numbers of forward passes
-    }
-
-
-def hide_unused_parameters_warning(device: torch.device) -> None:
-    """DDP warns about `find_unused_parameters` once, from C++, where Python cannot filter it.
-
-    So a dummy model triggers the warning first, while stderr is redirected.
-    """
-    with torch.device("meta"):  # which draws no random numbers
-        layer = nn.Linear(1, 1)
-    dummy = DistributedDataParallel(
-        layer.to_empty(device=device), init_sync=False, find_unused_parameters=True
-    )
-    stderr = os.dup(2)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            dummy(torch.zeros(1, device=device))
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+    def stop_listening(self) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)

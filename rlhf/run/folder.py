@@ -15,10 +15,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from rlhf.ddp import gather
 from rlhf.messages import UserError, first_line, notice
 from rlhf.pretrained.save import PROCESSOR_FILES
-from rlhf.pretrained.source import CARD, check_format, read_json, write_json
-from rlhf.run.distributed import gather, on_main_rank
+from rlhf.pretrained.source import USAGE, check_format, read_json, write_json
+from rlhf.run.distributed import on_main_rank
 
 STATE, README = "state.json", "README.md"
 MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
@@ -126,7 +127,7 @@ class Folder:
     def newest_whole_checkpoint(self) -> Path | None:
         for checkpoint in reversed(self.checkpoints()):
             names = {path.name for path in checkpoint.iterdir()}
-            if names and names.isdisjoint((STATE, CARD, "optimizer-0.safetensors")):
+            if names and names.isdisjoint((STATE, USAGE, "optimizer-0.safetensors")):
                 raise UserError(
                     f"{checkpoint} was made by another program. Give it as "
                     "--model_name_or_path, with another --output_dir."

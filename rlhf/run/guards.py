@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from rlhf.ddp import gather
 from rlhf.messages import UserError, notice
-from rlhf.run.distributed import gather
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
 
 
@@ -49,26 +50,35 @@ class Counts:
 
 
 class Guard:
-    """Sees every optimizer of the process step, and compares what they train across the ranks."""
+    """Counts the updates, and compares what the optimizers train across the ranks."""
 
-    def __init__(self, kept: dict[str, Any], names: dict[Any, str], counts: Counts) -> None:
+    def __init__(self, kept: dict[str, Any], names: dict[Any, str]) -> None:
         self.kept, self.names = kept, names  # the run's, which grow with each `keep`
-        self.counts = counts
+        self.counts = Counts()
         self.unkept: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.gradients: dict[str, Tensor] = {}
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [x for x in self.kept.values() if isinstance(x, Optimizer)]
+
+    @property
+    def scalers(self) -> list[GradScaler]:
+        return [x for x in self.kept.values() if isinstance(x, GradScaler) and x.is_enabled()]
+
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        kept = [x for x in self.kept.values() if isinstance(x, Optimizer)]
-        if optimizer in kept:
-            self.counts.updates += optimizer is kept[0]
-            self.counts.bad_in_a_row = 0
-        if optimizer in kept and is_sharded(optimizer):
+        """A hook on each optimizer that is kept."""
+        self.counts.updates += optimizer is self.optimizers[0]
+        self.counts.bad_in_a_row = 0
+        if is_sharded(optimizer):
             # It sends every rank the same weights in any case, so compare the gradients.
             for p in parameters_of(optimizer):
                 name = f"gradients for {self.names[p]}"
                 if p.grad is not None and name not in self.gradients:
                     self.gradients[name] = few_values(p.grad).clone()
-        elif optimizer not in [*kept, *map(local_part, kept), *self.unkept]:
+
+    def notice_if_unkept(self, optimizer: Optimizer) -> None:
+        if optimizer not in [*self.optimizers, *map(local_part, self.optimizers), *self.unkept]:
             self.unkept.add(optimizer)
             notice(
                 f"an optimizer ({type(optimizer).__name__}) steps but is not in checkpoints, so "
@@ -76,8 +86,7 @@ class Guard:
             )
 
     def report_untrained(self) -> None:
-        optimizers = [*self.unkept, *(x for x in self.kept.values() if isinstance(x, Optimizer))]
-        trained = {p for optimizer in optimizers for p in parameters_of(optimizer)}
+        trained = {p for x in [*self.unkept, *self.optimizers] for p in parameters_of(x)}
         idle = [name for p, name in self.names.items() if p.grad is not None and p not in trained]
         if idle:
             notice(
@@ -107,6 +116,6 @@ class Guard:
                 raise UserError(
                     f"the ranks hold different {name}, so DDP has not averaged its gradients. "
                     "Wrap every trained model in DistributedDataParallel, call the wrapper and not "
-                    "the model inside, and run an update's last backward pass outside no_sync."
+                    "the model inside, and let it sync in an update's last backward pass."
                 )
         self.gradients = {}

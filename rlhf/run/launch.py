@@ -1,4 +1,7 @@
-"""A script's entry point: parse the flags, call `main`, and end well whatever happens."""
+"""A script's entry point: parse the flags, call `main`, and end well whatever happens.
+
+Settings that hold for the whole process are made here, and not by the library's other functions.
+"""
 
 import errno
 import io
@@ -7,16 +10,16 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rlhf.flags.groups import world_size
+from rlhf.ddp import rank, world_size
+from rlhf.fast.process import tune_process
 from rlhf.flags.parser import F, parse
-from rlhf.memory import keep_freed_memory
-from rlhf.messages import UserError, first_line, is_main_rank
+from rlhf.messages import UserError, first_line
 from rlhf.run import distributed
-from rlhf.run.stopping import save_finished_steps
 
 BAD_PATH = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 OUT_OF_MEMORY = (
@@ -27,27 +30,43 @@ OUT_OF_MEMORY = (
 
 
 def fail(message: str) -> NoReturn:
-    if not is_main_rank():
+    if rank() != 0:
         # If rank 0 has the same error, torchrun ends this wait, so it is printed only once.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(3)
-        message = f"on rank {distributed.rank()}: {message}"
+        message = f"on rank {rank()}: {message}"
     sys.exit(f"error: {message}")
+
+
+def watch_main(main: Callable[[F], None], args: F) -> None:
+    """Call `main`, with the run's guard told of every optimizer's step, and save after an error."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if args.active_run:
+            args.active_run.guard.notice_if_unkept(optimizer)
+
+    try:
+        with register_optimizer_step_pre_hook(before_step):
+            main(args)
+    except Exception as error:
+        # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
+        if args.active_run and (world_size() == 1 or not isinstance(error, torch.OutOfMemoryError)):
+            args.active_run.save_after_error()
+        raise
 
 
 def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -> None:
     """`demo` names the bundled settings that run when there are no arguments."""
-    keep_freed_memory()
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        try:
-            main(parse(flags, sys.argv[1:], demo))
-        except Exception as error:
-            # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
-            if world_size() == 1 or not isinstance(error, torch.OutOfMemoryError):
-                save_finished_steps()
-            raise
+        args = parse(flags, sys.argv[1:], demo)
+        import transformers  # only now, so that --help need not wait for it
+
+        transformers.logging.set_verbosity_error()  # the loader reports missing weights itself
+        transformers.logging.disable_progress_bar()
+        watch_main(main, args)
     except UserError as error:
         fail(str(error))
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.messages import say
+from rlhf.run.rollouts import SignalWatch
 
 Row = dict[str, Any]
 SHOWN_SAMPLES = 3
@@ -56,7 +57,10 @@ def shorten(text: str, keep: slice) -> str:
 class Log:
     """Only rank 0 has one. Rows wait in memory until `open` replaces an earlier run's files."""
 
-    def __init__(self) -> None:
+    def __init__(self, show: tuple[str, ...]) -> None:
+        self.show = show  # the metrics on the progress bar
+        self.bar: Any = None
+        self.signal_watch = SignalWatch()
         self.waiting: list[Callable[[], None]] = []
         self.files: list[Any] = []  # metrics, samples and, once there are any, rollouts
         self.board: Any = None
@@ -101,6 +105,12 @@ class Log:
         for row in rows:
             file.write(json.dumps(as_json(row), ensure_ascii=False) + "\n")
         file.flush()
+
+    def step(self, step: int, metrics: Row) -> None:
+        self.metrics(step, metrics)
+        shown = {name: f"{metrics[name]:.3g}" for name in self.show if name in metrics}
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update()
 
     def rollouts(self, step: int, rows: list[Row]) -> None:
         if not self.files:

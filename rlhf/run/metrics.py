@@ -1,36 +1,10 @@
-"""Means over micro-batches, ranks, updates and samples."""
+"""Means over updates and samples."""
 
 import math
 import statistics
 
-import torch
-from torch import Tensor
-
 from rlhf.data import Prompt
-from rlhf.run.distributed import gather
 from rlhf.run.sampler import Sample
-
-
-class Metrics:
-    """Adds up the shares that micro-batches and ranks have in a step's means."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-
-    def add(self, shares: dict[str, Tensor]) -> None:
-        for name, share in shares.items():
-            self.sums[name] = self.sums.get(name, 0) + share.detach().float()
-
-    def total(self) -> dict[str, float]:
-        """The sums over all ranks, to which a rank that never added a name gives 0."""
-        device = next((x.device for x in self.sums.values() if not x.is_cpu), "cpu")
-        sums = [x.to(device) for x in self.sums.values()]
-        values = torch.stack(sums).tolist() if sums else []  # one wait for the device, not many
-        totals: dict[str, float] = {}
-        for shares in gather(dict(zip(self.sums, values, strict=True))):
-            for name, share in shares.items():
-                totals[name] = totals.get(name, 0) + share
-        return totals
 
 
 def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:

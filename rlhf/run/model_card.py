@@ -41,7 +41,7 @@ def settings(args: TrainingFlags) -> list[str]:
     defaults, lines = type(args)(), []
     for name, (_, rules) in declared(type(args)).items():
         value = getattr(args, name)
-        matters = value != getattr(defaults, name) and not rules.get("harmless")
+        matters = value != getattr(defaults, name) and not rules.get("may_change")
         if value is not None and (matters or name in (*ALWAYS_SHOWN, "eval_temperature")):
             if name != "stop_sequences":  # one may look like a path
                 value = without_folders(value, rules.get("path", False))

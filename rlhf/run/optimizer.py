@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from rlhf.flags.groups import OptimizerFlags, world_size
+from rlhf.ddp import world_size
+from rlhf.flags.groups import OptimizerFlags
 from rlhf.messages import UserError
 
 

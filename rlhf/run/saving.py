@@ -1,135 +1,35 @@
 """What goes into a checkpoint and into the final model, and how a checkpoint comes back.
 
 The run's result is saved as transformers saves it. Each other thing that is kept has a file,
-NAME-0.safetensors, and a sharded optimizer has one for each rank. Nothing is pickled.
+NAME-0.safetensors, and a sharded optimizer has one for each rank.
 """
 
-import json
+import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from rlhf.data import Data
+from rlhf.ddp import gather, rank, world_size
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
-from rlhf.messages import UserError, first_line, is_main_rank
-from rlhf.model import Backbone
-from rlhf.pretrained.save import restore_weights, save_merged, save_model
-from rlhf.pretrained.source import FORMAT, Source, read_json
-from rlhf.run.distributed import gather_results, on_main_rank, rank
-from rlhf.run.folder import STATE, Folder
+from rlhf.messages import UserError, first_line
+from rlhf.model import Backbone, Policy
+from rlhf.pretrained.policies import warn_if_untrained
+from rlhf.pretrained.save import restore_weights, save_merged, save_model, stop_at
+from rlhf.pretrained.source import FORMAT, Source, write_json
+from rlhf.run import settings
+from rlhf.run.distributed import gather_results, on_main_rank
+from rlhf.run.folder import Folder
+from rlhf.run.log import Log
 from rlhf.run.model_card import model_card
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
-
-
-def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
-    """A state as JSON. Its tensors move into `tensors`, and a tag stands in for each."""
-    if isinstance(value, Tensor):
-        tensors[key] = value.detach()
-        return {"$tensor": key, "cpu": value.is_cpu}
-    if isinstance(value, np.ndarray):
-        return {"$array": encode(torch.from_numpy(value.copy()), key, tensors)}
-    if isinstance(value, dict) and all(isinstance(k, str) and k[:1] != "$" for k in value):
-        return {k: encode(x, f"{key}:{k}", tensors) for k, x in value.items()}
-    if isinstance(value, dict):
-        return {"$dict": encode(list(value.items()), key, tensors)}
-    if isinstance(value, list | tuple):
-        items = [encode(x, f"{key}:{i}", tensors) for i, x in enumerate(value)]
-        return items if isinstance(value, list) else {"$tuple": items}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UserError(
-        f"a checkpoint cannot hold {key.replace(':', '.')}, a {type(value).__name__}. Give its "
-        "owner a state_dict and a load_state_dict of tensors, numbers, strings, lists and dicts."
-    )
-
-
-def decode(value: Any, read: Callable[[str], Tensor], device: Any = "cpu") -> Any:
-    match value:
-        case {"$tensor": key}:  # a copy, which frees it from the file
-            return read(key).to("cpu" if value.get("cpu") else device, copy=True)
-        case {"$array": inner}:
-            return decode(inner, read).numpy()
-        case {"$dict": items}:
-            return dict(decode(items, read, device))
-        case {"$tuple": items}:
-            return tuple(decode(items, read, device))
-        case dict():
-            return {k: decode(x, read, device) for k, x in value.items()}
-        case list():
-            return [decode(x, read, device) for x in value]
-    return value
-
-
-def write_state(state: Any, name: str, path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
-    header, seen = json.dumps(encode(state, name, tensors)), set()
-    for key, x in tensors.items():  # safetensors refuses tensors that share their memory
-        address = x.untyped_storage().data_ptr()
-        tensors[key] = (x.clone() if address in seen else x).contiguous()
-        seen.add(address)
-    save_file(tensors, path, {"state": header})
-
-
-def read_header(file: Any) -> Any:
-    """Of an open file from `write_state`: the state, still to be decoded."""
-    if header := (file.metadata() or {}).get("state"):
-        return json.loads(header)
-    state: dict[str, Any] = {}  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
-    for entry in file.keys():  # noqa: SIM118 (not a dict)
-        weight, key = entry.rsplit(":", 1)
-        state.setdefault(weight, {})[key] = {"$tensor": entry}
-    return {"type": "AdamW", "groups": None, "state": state}
-
-
-def state_of(thing: Any) -> Any:
-    if isinstance(thing, Backbone) and any(p.requires_grad for p in thing.parameters()):
-        heads = thing.heads.state_dict(prefix="heads.") if thing.heads is not None else {}
-        # Its frozen weights are in the model that it was loaded from.
-        return {name: p for name, p in thing.named_parameters() if p.requires_grad} | heads
-    if hasattr(thing, "state_dict"):
-        return thing.state_dict()
-    if isinstance(thing, Tensor | dict | list):
-        return thing
-    if hasattr(thing, "__setstate__"):  # as a random generator has
-        if (state := thing.__getstate__()) is not None:
-            return state
-    elif hasattr(thing, "__dict__") and (vars(thing) or not callable(thing)):
-        return vars(thing)
-    raise UserError(
-        f"a {type(thing).__name__} cannot be restored in place. Give run.keep a dict that holds it."
-    )
-
-
-@torch.no_grad()
-def load_into(thing: Any, state: Any) -> None:
-    if isinstance(thing, Backbone):
-        for name, x in state_of(thing).items():
-            x.copy_(state[name])
-    elif hasattr(thing, "state_dict"):
-        thing.load_state_dict(state)
-    elif isinstance(thing, Tensor):
-        thing.copy_(state)
-    elif isinstance(thing, list):
-        thing[:] = state
-    elif isinstance(thing, dict):
-        thing.clear()
-        thing.update(state)
-    elif hasattr(thing, "__setstate__"):
-        thing.__setstate__(state)
-    else:
-        vars(thing).update(state)
+from rlhf.run.state import decode, encode, load_into, read_header, state_of, write_state
 
 
 def advance(schedule: LRScheduler, steps: int) -> None:
@@ -139,15 +39,54 @@ def advance(schedule: LRScheduler, steps: int) -> None:
 
 
 class Saver:
-    def __init__(self, args: TrainingFlags, data: Data, folder: Folder, model: Backbone) -> None:
-        self.args, self.data, self.folder, self.model = args, data, folder, model
+    def __init__(self, args: TrainingFlags, data: Data) -> None:
+        """Claim the output folder, and find the checkpoint to resume from, if any."""
+        self.args, self.data = args, data
+        args.output_dir = args.output_dir or gather(str(Folder.new(Path(sys.argv[0]).stem)))[0]
+        self.folder = Folder(Path(args.output_dir))
+        self.holds_result, self.resumes_from, self.earlier = on_main_rank(self.open_folder)
+        self.first_step = self.saved_step = self.earlier["step"] if self.resumes_from else 0
         self.base = Source.of(args).base  # found now, as it may have moved by the end
         self.kept: dict[str, Any] = {}
         # Optimizer state is saved under these names, so that any number of ranks can load it.
-        self.names: dict[Any, str] = {p: name for name, p in model.named_parameters()}
+        self.names: dict[Any, str] = {}
+
+    def open_folder(self) -> tuple[bool, Path | None, dict[str, Any]]:
+        """Whether it holds an earlier result; and, to resume, a checkpoint and its record."""
+        args, folder = self.args, self.folder
+        settings.check_no_input_is_replaced(args)
+        holds_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
+        if not args.resume:
+            return holds_result, None, {}
+        checkpoint = folder.newest_whole_checkpoint()
+        return holds_result, checkpoint, settings.earlier_run(folder, checkpoint, args, self.data)
+
+    def begin(self, model: Backbone) -> None:
+        """Take on the model that will be the run's result."""
+        args, data, self.model = self.args, self.data, model
+        self.names |= {p: name for name, p in model.named_parameters()}
+        models = on_main_rank(lambda: settings.check_models(self.earlier, args, data))
+        self.identity = settings.identity(args, data) | {"models": models}
+        if isinstance(model, Policy):  # the saved model must stop where its turn ends
+            stop_at(model.net, data.end_ids)
+            warn_if_untrained(model, data.tokenizer, data.end_id)
+
+    def open_logs(self, log: Log | None) -> None:
+        """On rank 0, and once: replace whatever the folder held with this run."""
+        if not log or log.files:
+            return
+        self.folder.clear_temporary()
+        if not self.args.resume:
+            self.folder.remove_model()
+            self.folder.remove_checkpoints()
+        record = settings.record(self.identity)
+        with self.folder.writing() as temporary:
+            write_json(temporary / "args.json", record)
+            (temporary / "args.json").replace(self.folder.path / "args.json")
+        log.open(self.folder.path, self.first_step, self.args.report_to, record)
 
     def add(self, things: dict[str, Any]) -> None:
-        """Refuse now what a checkpoint could not hold."""
+        """Refuse now what a checkpoint could not hold. If the run is resuming, restore the rest."""
         for name, thing in things.items():
             if name in self.kept:
                 raise UserError(f"run.keep already has a {name}. Give this one another name.")
@@ -164,6 +103,10 @@ class Saver:
                 )
             encode(self.state(thing), name, {})
         self.kept |= things
+        if world_size() > 1 and (self.resumes_from or any(map(is_sharded, things.values()))):
+            self.folder.check_is_shared()
+        if self.resumes_from:
+            self.restore(things, self.resumes_from)
 
     def state(self, thing: Any) -> Any:
         if not isinstance(thing, Optimizer):
@@ -174,31 +117,31 @@ class Saver:
         state = {self.names[weights[index]]: x for index, x in states.items()}
         return {"type": type(local).__name__, "groups": groups, "state": state}
 
-    def card(self) -> dict[str, Any]:
+    def usage(self) -> dict[str, Any]:
         """For `sample.py` and PPO, which must use a model in the way that it was trained."""
         names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
-        return self.data.card | {"sampling": {name: getattr(self.args, name) for name in names}}
+        return self.data.usage | {"sampling": {name: getattr(self.args, name) for name in names}}
 
     def checkpoint(self, progress: dict[str, Any], limit: int | None) -> None:
         """`progress` goes into state.json. Only the newest `limit` checkpoints are left."""
 
         def write() -> None:
             for name, thing in self.kept.items():
-                if not (is_main_rank() or is_sharded(thing)):
+                if not (rank() == 0 or is_sharded(thing)):
                     continue
                 with self.folder.writing() as folder:
                     if thing is self.model:
-                        save_model(thing, self.data.tokenizer, self.card(), self.args, folder)
+                        save_model(thing, self.data.tokenizer, self.usage(), self.args, folder)
                     else:
                         write_state(
                             self.state(thing), name, folder / f"{name}-{rank()}.safetensors"
                         )
 
         gather_results(write)
-        on_main_rank(lambda: self.folder.publish_checkpoint(progress | {"format": FORMAT}, limit))
+        state = self.identity | progress | {"format": FORMAT}
+        on_main_rank(lambda: self.folder.publish_checkpoint(state, limit))
 
     def restore(self, things: dict[str, Any], checkpoint: Path) -> None:
-        progress = read_json(checkpoint / STATE)
         # Schedules come last, as they set the learning rates of their optimizers.
         for name, thing in sorted(things.items(), key=lambda x: isinstance(x[1], LRScheduler)):
             files = sorted(checkpoint.glob(f"{name}-*.safetensors"))
@@ -209,10 +152,10 @@ class Saver:
                     self.restore_optimizer(thing, files)
                 elif files:
                     self.restore_other(thing, files[0])
-                elif name in progress.get("kept", ()):  # format 1 held attributes in state.json
-                    vars(thing).update(progress["kept"][name])
+                elif name in self.earlier.get("kept", ()):  # format 1 held attributes in state.json
+                    vars(thing).update(self.earlier["kept"][name])
                 elif isinstance(thing, LRScheduler):  # the first release's scripts had no schedule
-                    advance(thing, progress["step"])
+                    advance(thing, self.first_step)
                 elif not isinstance(thing, GradScaler):  # and no scaler
                     raise ValueError("it was not kept then")
             except (KeyError, ValueError, RuntimeError) as error:
@@ -252,10 +195,10 @@ class Saver:
 
     def final_model(self) -> None:
         """On rank 0. With `--merge_lora`, the adapter stays until the merged model is whole."""
-        card = self.card() | {"steps": self.data.total_steps}
+        usage = self.usage() | {"steps": self.data.total_steps}
         for save in [save_model, save_merged] if self.args.merge_lora else [save_model]:
             with self.folder.writing() as folder:
-                save(self.model, self.data.tokenizer, card, self.args, folder)
+                save(self.model, self.data.tokenizer, usage, self.args, folder)
             self.folder.publish_model()
         text = model_card(self.args, self.data, self.model, self.base, self.folder)
         self.folder.publish_model_card(text)

@@ -1,20 +1,23 @@
 """The record of a run's settings, and the check that a resumed run is still the same run."""
 
+import importlib.metadata
 import os
+import platform
 import shlex
 import sys
 import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
-from rlhf import versions
 from rlhf.data import Data
-from rlhf.flags.groups import ScoringFlags, TrainingFlags, world_size
+from rlhf.ddp import world_size
+from rlhf.flags.groups import ScoringFlags, TrainingFlags
 from rlhf.flags.parser import declared
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.source import CARD, Source, read_json
+from rlhf.pretrained.source import USAGE, Source, read_json
 from rlhf.run.folder import STATE, Folder, checksum
 from rlhf.run.guards import few_values
 
@@ -43,10 +46,18 @@ def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
     }
 
 
+def installed_versions() -> dict[str, str | None]:
+    """`datasets` is needed only for the hub's data sets, so it may be None."""
+    found: dict[str, str | None] = {"torch": str(torch.__version__)}  # with its build, as +cu130
+    for name in ("transformers", "datasets", "numpy"):
+        found[name] = next((d.version for d in importlib.metadata.distributions(name=name)), None)
+    return found | {"python": platform.python_version()}
+
+
 def record(identity: dict[str, Any]) -> dict[str, Any]:
     """What goes in args.json."""
     run = {name: x for name, x in identity.items() if name != "settings"} | {"ranks": world_size()}
-    about = {"run": run, "versions": versions.installed()}
+    about = {"run": run, "versions": installed_versions()}
     return {"script": identity["script"]} | identity["settings"] | about
 
 
@@ -55,7 +66,7 @@ def deciding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]
     return {
         name: rules
         for name, (group, rules) in declared(type(args)).items()
-        if not rules.get("harmless")
+        if not rules.get("may_change")
         and (group.__name__ not in SAMPLING_GROUPS or data.kind == "prompts")
     }
 
@@ -117,7 +128,7 @@ def earlier_run(
         earlier = stored.get("run", {}) | {"settings": stored}
     if earlier:
         check_unchanged(earlier, args, data, checkpoint or folder.path)
-    if (steps := folder.read(CARD).get("steps", 0)) > data.total_steps:
+    if (steps := folder.read(USAGE).get("steps", 0)) > data.total_steps:
         raise UserError(  # the final model can be newer than every checkpoint
             f"resuming would replace the model of {steps} steps in {folder.path} with "
             f"one of {data.total_steps}. Raise --max_steps, or give another --output_dir."

@@ -189,7 +189,7 @@ def test_text_files_need_no_optional_package(load, tmp_path, monkeypatch):
     path = tiny.write(tmp_path / "a.jsonl", ROWS)
     (tmp_path / "a.parquet").touch()
     load("--train_file", path)  # transformers looks for its own optional packages only once
-    for package in ("datasets", "pyarrow", "charset_normalizer"):
+    for package in ("datasets", "pyarrow", "chardet"):
         monkeypatch.setitem(sys.modules, package, None)
     assert len(load("--train_file", path, "--max_length", 99).train) == 7
     with pytest.raises(UserError, match="someone/rows.*pip install datasets"):

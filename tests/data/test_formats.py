@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from rlhf.data import decoding, formats
+from rlhf.data import formats
 from rlhf.data.layouts import Columns, reward_of
 from rlhf.data.sources import from_files
 from rlhf.messages import UserError
@@ -113,6 +113,7 @@ def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
         ("a.csv", b'prompt,answer\na,"b\nc,d\n', "line 2: a quoted cell"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
         ("a.txt", "é ü\n".encode() + b"\xe9", "line 2: .*Save it as UTF-8"),
+        ("a.txt", "It’s fine.\nplain\n".encode() * 3 + b"caf\xe9\n", "line 7: .*Save it as UTF-8"),
         ("a.json.gz", gzip.compress(LINES.encode())[:-9], "whole"),
         ("a.parquet", b"not parquet", "cannot read"),
         ("a.xlsx", b"PK", "no known type"),
@@ -161,7 +162,7 @@ def test_a_windows_code_page_is_read_and_named(tmp_path, capsys, encoding, text,
 
 
 def test_utf_8_is_never_read_as_anything_else(tmp_path, capsys):
-    text = "x" * (decoding.CHUNK - 1) + "é Ã©"  # a character that spans two reads, and a look-alike
+    text = "x" * (formats.CHUNK - 1) + "é Ã©"  # a character that spans two reads, and a look-alike
     (tmp_path / "a.txt").write_text(text, "utf-8")
     rows = from_files(str(tmp_path), Columns({}).is_known, encoding="cp1250").read()
     assert [row for _, row in rows] == [{"text": text}] and not capsys.readouterr().err

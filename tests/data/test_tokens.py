@@ -6,7 +6,7 @@ import pytest
 
 from rlhf.data import Prompt
 from rlhf.data.layouts import Skip
-from rlhf.data.scoring import RewardEncoder
+from rlhf.data.reward_inputs import RewardEncoder
 from tests import tiny
 from tests.data.helpers import chat, encoder, like, record, shown
 

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from rlhf.flags import parse
+import sample
+from rlhf.flags import flag, parse
 from rlhf.flags.parser import declared
 from rlhf.messages import UserError
 from tests.running import SCRIPTS, module_of
@@ -129,3 +130,26 @@ def test_a_setting_without_effect_is_named(tmp_path, capsys):
     flags(f"{BASE} --config {tmp_path}/a.toml --batch_size 8 --gradient_accumulation_steps 4")
     printed = capsys.readouterr().err
     assert "cannot include another" in printed and "does not multiply" in printed
+
+
+def test_only_a_path_has_its_home_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    text = "~/a http://b"
+    words = [
+        "--model_name",
+        "~/model",
+        "--prompt",
+        text,
+        "--system",
+        text,
+        "--stop_sequences",
+        text,
+    ]
+    args = parse(sample.Args, [*words, "--reward_fn", "~/a.py:f", "--cache_dir", "~/c"])
+    assert (args.prompt, args.system, args.stop_sequences) == (text, text, [text])
+    paths = (args.model_name_or_path, args.reward_fn, args.cache_dir)
+    assert paths == ("/home/someone/model", "/home/someone/a.py:f", "/home/someone/c")
+
+
+def test_a_flag_that_an_old_program_calls_harmless_may_change():
+    assert flag(0, "", harmless=True).metadata["may_change"]

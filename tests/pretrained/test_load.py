@@ -13,6 +13,7 @@ from rlhf.generate import Sampling, generate
 from rlhf.messages import UserError
 from rlhf.model import Reference
 from rlhf.pretrained import load, load_policy
+from rlhf.run import launch
 from tests import running, tiny
 from tests.test_model import EXAMPLES, policy_from
 
@@ -48,12 +49,15 @@ def test_a_gpu_without_bf16_gets_float16_if_gradients_are_scaled(monkeypatch, sc
     assert load.choose_dtype(args, torch.device("cuda")) == chosen
 
 
-def test_cudnn_attention_is_off_on_a_gpu(monkeypatch, request):
+def test_only_launch_turns_cudnn_attention_off(monkeypatch, request):
     for name, result in {"is_available": True, "device_count": 1, "set_device": None}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)
     request.addfinalizer(lambda: torch.backends.cuda.enable_cudnn_sdp(True))
     torch.backends.cuda.enable_cudnn_sdp(True)
     assert load.choose_device(ModelFlags()).type == "cuda"
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    monkeypatch.setattr("sys.argv", ["script", "--model_name", "any"])
+    launch(lambda args: None, ModelFlags)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.batch import MIN_SHARED, Example, Sequence, collate
+from rlhf.ddp import split
 from rlhf.run import Run, distributed
 from rlhf.run.optimizer import local_part
 from tests import running, tiny
@@ -47,7 +48,7 @@ def check_ranks_at_the_end():
         wrap(ddp, *args, **options)
         ddp.register_comm_hook(None, counted)
         grads = [p.grad for p in ddp.parameters() if p.grad is not None]
-        assert grads or isinstance(ddp.module, torch.nn.Linear)
+        assert grads
         assert len({g.untyped_storage().data_ptr() for g in grads}) <= 2  # its buffers, no copies
 
     def save_model(run):
@@ -96,6 +97,13 @@ def test_ranks_stay_in_step_in_bf16_with_sampling_between_steps(train, saved, sc
     assert first["grad_norm"] == pytest.approx(want["grad_norm"], rel=0.05)
 
 
+def test_ranks_that_seed_their_heads_differently_start_from_rank_0s(train, tmp_path):
+    reseed = "    torch.manual_seed(int(__import__('os').environ.get('RANK', 0)))\n"
+    for name, line in (("ppo", "    add_heads("), ("ilql", "    heads = ")):
+        script = running.edited(name, tmp_path, (line, reseed + line))
+        assert_same_run(train(script, ranks=2, patch=check_ranks_at_the_end), train(script))
+
+
 def check_threads_after_leaving():
     leave = distributed.leave
 
@@ -141,9 +149,7 @@ def test_split_balances_tokens_and_keeps_to_the_budget(monkeypatch, packed):
     shares = []
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        shares.append(
-            [[len(e.sequences[0].ids) for e in b] for b in distributed.split(examples, 16, packed)]
-        )
+        shares.append([[len(e.sequences[0].ids) for e in b] for b in split(examples, 16, packed)])
     assert [sum(map(sum, share)) for share in shares] == [35, 33]
     costs = [sum(b) if packed else len(b) * max(b) for share in shares for b in share if len(b) > 1]
     assert costs and max(costs) <= 16
@@ -159,7 +165,7 @@ def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypat
     shares = []
     for rank in range(ranks):
         monkeypatch.setenv("RANK", str(rank))
-        shares.append(sum(distributed.split(examples, 40, packed=True), []))
+        shares.append(sum(split(examples, 40, packed=True), []))
     assert all(shares) and sorted(map(id, sum(shares, []))) == sorted(map(id, examples))
     runs = [[k for k, _ in itertools.groupby(e.sequences[0].ids[0] for e in s)] for s in shares]
     assert all(len(run) == len(set(run)) for run in runs)
@@ -169,7 +175,7 @@ def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypat
 @pytest.mark.parametrize("length, n_parts", [(100, 1), (MIN_SHARED - 1, 2)])
 def test_the_budget_counts_a_prompt_as_often_as_it_is_computed(length, n_parts):
     examples = [Example([Sequence.join([7] * length, [i] * 5)]) for i in range(8)]
-    parts = distributed.split(examples, 140, packed=True)
+    parts = split(examples, 140, packed=True)
     assert len(parts) == n_parts
     assert all(collate(p, torch.device("cpu"), packed=True).input_ids.numel() <= 140 for p in parts)
 
@@ -177,7 +183,7 @@ def test_the_budget_counts_a_prompt_as_often_as_it_is_computed(length, n_parts):
 def test_ranks_divide_the_answers_to_a_prompt_that_most_rows_have(monkeypatch):
     examples = [Example([Sequence.join([i] * 20, [9] * 50)]) for i in [0] * 20 + [1, 2, 3, 4]]
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert len(sum(distributed.split(examples, 4096, packed=True), [])) == 12
+    assert len(sum(split(examples, 4096, packed=True), [])) == 12
 
 
 def torchrun(options, script, words):
@@ -201,7 +207,8 @@ def test_two_launchers_on_loopback(train, argv, tmp_path):
     main, other = (node.communicate(timeout=180)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], main + other
     assert "trainable parameters" in main and "trainable" not in other and "rows:" not in other
-    assert "Warning" not in main + other
+    warnings = [line for line in (main + other).splitlines() if "Warning" in line]
+    assert all("find_unused_parameters" in line for line in warnings)  # docs/devices.md says why
     assert_same_run(tmp_path / "out", train("sft"))
     assert json.loads((tmp_path / "out/args.json").read_bytes())["run"]["ranks"] == 2
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rlhf.messages import UserError
-from rlhf.run.saving import decode, encode, load_into, state_of
+from rlhf.run.state import decode, encode, load_into, state_of
 from tests import running, tiny
 from tests.running import FIRST_RELEASE
 

@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 from rlhf.messages import UserError
-from rlhf.run import saving
+from rlhf.run import saving, state
 from rlhf.run.folder import Folder
 from tests import running, stress, tiny
 from tests.run.test_distributed import assert_same_run
@@ -141,7 +141,7 @@ def test_two_runs_cannot_share_a_folder(argv, tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):
-    def save_file(*args, save=saving.save_file):
+    def save_file(*args, save=state.save_file):
         save(*args)
         if (tmp_path / "out/checkpoint-2").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -151,7 +151,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
         monkeypatch.context() as patch,
         pytest.raises(UserError, match="disk is full.*checkpoint-2 is still good"),
     ):
-        patch.setattr(saving, "save_file", save_file)
+        patch.setattr(state, "save_file", save_file)
         train("sft", tmp_path / "out", **flags)
     assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["checkpoint-2"]
     hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-2")

@@ -15,6 +15,7 @@ from tests.run.test_optimizer import assert_trains_as_plain
 from tests.running import FIRST_RELEASE
 
 ADAMW = "torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)"
+NEXT_STEP = "        examples = data.examples(step)"
 STEP = "        metrics = run_loss(data.examples(step), backward=True)"
 OLD_SFT = FIRST_RELEASE / "train_sft.py"
 
@@ -47,7 +48,12 @@ def assert_resumes_exactly(train, script, ranks=0, **flags):
 
 @pytest.mark.parametrize("script", ["sft", OLD_SFT], ids=str)
 def test_two_loops_in_one_update_count_once_each(train, edited, script):
-    twice = edited(script, (STEP, f"        run_loss(data.examples(step), backward=True)\n{STEP}"))
+    if script == "sft":
+        twice = edited(script, ("for batch in batches:", "for batch in 2 * batches:"))
+    else:
+        twice = edited(
+            script, (STEP, f"        run_loss(data.examples(step), backward=True)\n{STEP}")
+        )
     once, two_ranks = train(script), train(twice, ranks=2, micro_batch_tokens=20)
     assert running.steps(two_ranks)[0]["grad_norm"] == pytest.approx(
         2 * running.steps(once)[0]["grad_norm"], rel=1e-5
@@ -56,11 +62,11 @@ def test_two_loops_in_one_update_count_once_each(train, edited, script):
 
 
 def test_a_second_loop_may_leave_the_value_head_out(train, edited):
-    ptx = """        for batch in micro_batches(policy, minibatch[:1], 10**6):
-            scaler.scale(-model(batch).logp.sum() / 9 * world_size()).backward()
-        totals = metrics.total()
+    ptx = """for batch in micro_batches(policy, minibatch[:1], 10**6):
+                    scaler.scale(-model(batch).logp.sum() / 9 * world_size()).backward()
+                totals = metrics.total()
 """
-    script = edited("ppo", ("        totals = metrics.total()\n", ptx))
+    script = edited("ppo", ("totals = metrics.total()\n", ptx))
     assert_same_run(train(script, ranks=2), train(script))
 
 
@@ -116,10 +122,11 @@ def with_an_unkept_critic(edited):
 
 
 def test_an_unkept_optimizer_is_reported_and_its_drift_stops_the_run(
-    train, edited, refusal, capsys
+    argv, edited, refusal, tmp_path
 ):
-    train(script := with_an_unkept_critic(edited))
-    assert capsys.readouterr().err.count("is not in checkpoints") == 1
+    script = with_an_unkept_critic(edited)
+    alone = running.Ranks(script, argv(script, tmp_path / "one"), 1, tmp_path / "one.log").succeed()
+    assert alone.output.count("is not in checkpoints") == 1
     assert "which an unkept optimizer trains" in refusal(script)
 
 
@@ -188,13 +195,15 @@ def test_a_run_keeps_tensors_lists_and_tied_modules(train, edited):
     things = """    total, seen = torch.zeros(()), []
     twins = torch.nn.Sequential(*[torch.nn.Linear(1, 1)] * 2)
     run.keep(total=total, seen=seen, twins=twins)
-
-    def run_loss("""
+    for step in run.steps():"""
     script = edited(
         "sft",
-        ("    def run_loss(", things),
-        (STEP, f"        total += step; seen.append(step); twins[0].bias.data *= 2\n{STEP}"),
-        ("run.log(metrics)", "run.log({'total': total, 'seen': len(seen), 'bias': twins[1].bias})"),
+        ("    for step in run.steps():", things),
+        (
+            NEXT_STEP,
+            f"        total += step; seen.append(step); twins[0].bias.data *= 2\n{NEXT_STEP}",
+        ),
+        ("run.log(totals)", "run.log({'total': total, 'seen': len(seen), 'bias': twins[1].bias})"),
     )
     rows = running.steps(train(script, train(script, save_steps=3), resume=True, max_steps=4))
     assert (rows[3]["total"], rows[3]["seen"], rows[3]["bias"]) == (10, 4, 8 * rows[0]["bias"])

@@ -43,7 +43,7 @@ CAUSES = {
     "small micro-batches": "a mean or a normalisation over the micro-batch, in place of a sum "
     "divided by a count of the whole update",
     "both at once": "ranks that run different numbers of micro-batches: only the last backward of "
-    "a loop may run outside no_sync, and no call inside it may wait for other ranks",
+    "a loop may sync the gradients, and no call inside it may wait for other ranks",
     "stopped and resumed": "state that run.keep was not given, or a copy of the starting weights "
     "(a Reference) made after run.keep has restored later ones",
 }
@@ -212,7 +212,3 @@ def main(argv: list[str]) -> None:
     except UserError as error:
         sys.exit(f"error: {error}")
     sys.exit(0 if same else 1)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

@@ -8,16 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.logprobs import uses_triton
+from rlhf.logprobs import choose_tiling, tile_forward
 
 Step = Callable[[], tuple[Tensor, ...]]
 latest: dict[int, Any] = {}  # each device's last graph, whose memory the next one takes over
 
 
+def uses_triton(device: torch.device) -> bool:
+    return choose_tiling(device).forward is not tile_forward
+
+
 def decode_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
     """Ask before a capture: the first call tries Triton out, which waits for the device."""
     if device.type == "cuda" and dtype.itemsize == 2 and uses_triton(device):
-        from rlhf.kernels import decode_attention
+        from rlhf.fast.decode_kernel import decode_attention
 
         return decode_attention
     return None

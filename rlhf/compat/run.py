@@ -1,13 +1,15 @@
-"""The first release's way to train, kept for the scripts that were copied from it.
+"""Earlier releases' `Run` and `Sampler`, for the scripts that were copied from them.
 
-There `run.start` made DDP and the optimizer, and the sampler also scored. No new code needs this.
+In the first, `run.start` made DDP and the optimizer, and the sampler also scored.
 """
 
 import math
-import weakref
+import operator
+import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,15 +18,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.batch import Batch, Example
 from rlhf.data import Data, Prompt
-from rlhf.flags.groups import GenerativeFlags, world_size
+from rlhf.ddp import micro_batches, per_token, prepare_for_ddp, world_size
+from rlhf.flags.groups import GenerativeFlags
 from rlhf.generate import Steer
-from rlhf.messages import notice
+from rlhf.messages import UserError, notice
 from rlhf.model import Backbone, Policy
 from rlhf.pretrained.save import stop_at
-from rlhf.run.distributed import micro_batches, per_token, prepare_for_ddp
 from rlhf.run.optimizer import decay_groups, local_part, sharded, warmup_and_decay
+from rlhf.run.rewards import Reward
+from rlhf.run.run import DIVERGED
 from rlhf.run.sampler import PolicySampler, Sample
-from rlhf.run.scoring import Reward
+
+MOVED_FIELDS = {"checkpoint": "saver.resumes_from", "counts": "guard.counts"} | {
+    name: f"{part}.{name}"
+    for part, names in {
+        "saver": "folder first_step saved_step holds_result earlier identity",
+        "current": "started seconds scored group_size updates_before",
+        "logger": "show bar signal_watch",
+    }.items()
+    for name in names.split()
+}
 
 
 class Optimizer:
@@ -86,19 +99,57 @@ class Optimizer:
         self.summed = False
 
 
-class FirstRelease:
-    """The methods that `Run` had then."""
+def moved_field(run: Any, name: str) -> Any:
+    if name == "optimizer":  # unless `start` has made one
+        return None
+    if name not in MOVED_FIELDS:
+        raise AttributeError(f"'Run' object has no attribute {name!r}")
+    return operator.attrgetter(MOVED_FIELDS[name])(run)
 
-    optimizer: Any = None
+
+class OldMethods:
+    """Each is called with a `Run` as `self`."""
 
     def start(self: Any, model: Backbone, **keep: Any) -> tuple[nn.Module, Optimizer]:
-        self.wrapped, self.optimizer = model, Optimizer(weakref.proxy(self), model)
+        self.wrapped, self.optimizer = model, (optimizer := Optimizer(self, model))
         if world_size() > 1:
             self.wrapped = DistributedDataParallel(model, **prepare_for_ddp(model))
-            self.wrapped.register_comm_hook(None, self.optimizer.sum_bucket)
-            self.wrapped.register_forward_pre_hook(self.optimizer.before_forward)
-        self.keep(model=model, optimizer=self.optimizer.adamw, **keep)
-        return self.wrapped, self.optimizer
+            self.wrapped.register_comm_hook(None, optimizer.sum_bucket)
+            self.wrapped.register_forward_pre_hook(optimizer.before_forward)
+        self.keep(model=model, optimizer=optimizer.adamw, **keep)
+        steps, log = self.steps, self.log
+
+        def steps_on_schedule() -> Iterator[int]:
+            for step in steps():
+                optimizer.follow_schedule()
+                yield step
+
+        self.steps = steps_on_schedule
+        self.log = lambda metrics: log(metrics | {"lr": optimizer.lr})
+        return self.wrapped, optimizer
+
+    @contextmanager
+    def timed(self: Any, part: str) -> Iterator[None]:
+        start, name = time.perf_counter(), f"time/{part}"
+        yield
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
+
+    def open_folder(self: Any) -> Path | None:
+        return self.saver.open_folder()[1]
+
+    def open_logs(self: Any) -> None:
+        self.saver.open_logs(self.logger)
+
+    def begin(self: Any, model: Backbone) -> None:
+        self.model = model
+        self.saver.begin(model)
+
+    def scalers(self: Any) -> list[torch.amp.GradScaler]:
+        return self.guard.scalers
+
+    def diverged(self: Any, updates: str) -> NoReturn:
+        self.save_after_error()
+        raise UserError(f"{updates} {DIVERGED}")
 
     def micro_batches(
         self: Any, examples: list[Example], include_prompt: bool = False

@@ -9,7 +9,7 @@ import torch
 
 from rlhf.data import Data, Prompt
 from rlhf.data.layouts import Skip
-from rlhf.data.scoring import RewardEncoder
+from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import MODEL_PART, GenerativeFlags, InferenceFlags
@@ -20,7 +20,6 @@ from rlhf.pretrained.source import Source, position_limit
 from rlhf.reward import call_reward_fn, label_score
 from rlhf.run.distributed import spread
 from rlhf.run.sampler import Sample
-from rlhf.run.stopping import save_finished_steps
 
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
 RewardArgs = GenerativeFlags | InferenceFlags
@@ -80,7 +79,8 @@ class Reward:
         try:
             scores = spread(work, len(samples))
         except Exception:
-            save_finished_steps()
+            if run := self.args.active_run:
+                run.save_after_error()
             raise
         for sample, x in zip(samples, scores, strict=True):
             sample.reward_parts = x.parts if isinstance(x, Score) else {}
@@ -163,12 +163,12 @@ def classifier_scorer(args: RewardArgs, name: str, resident: bool) -> Scorer:
     """Unless `resident`, the model leaves the device between calls."""
     source = Source.find(args, name)
     config, tokenizer = source.config(), source.tokenizer()
-    own_form = source.card().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
+    own_form = source.usage().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
     form = args.reward_input or own_form
     if form == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template. Choose another --reward_input.")
     limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
-    options = source.card().get("chat_template_kwargs")
+    options = source.usage().get("chat_template_kwargs")
     reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2, options), form)
     model = load_reward_model(args, source, tokenizer, form, limit)
     label, device = find_label(model.net.config, args.reward_label), model.device

@@ -1,4 +1,4 @@
-"""Decoders: a language model run one token at a time. Internal; `generate.py` draws the tokens.
+"""Decoders: a language model run one token at a time. `scheduler.py` feeds them.
 
 `prefill` reads whole prompts and `decode_step` one more token of each sequence. Both return the
 next token's logits [B, V] and the hidden states [B, H]. `keep` drops the sequences that have ended.
@@ -6,6 +6,7 @@ The first decoder here is the definition; each later one is faster, and serves f
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,13 +17,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf import versions
 from rlhf.attention import Packing, packed_inputs, to_device
+from rlhf.fast.cuda import capture, decode_kernel
+from rlhf.fast.probes import relative_error
+from rlhf.generate import Prediction, predict
+from rlhf.messages import first_line, notice
 from rlhf.model import Policy
-from rlhf.speed.cuda import capture, decode_kernel
 
 PREFILL_TOKENS = {"cpu": 1024}  # in one forward pass, to stay in cache; elsewhere 8,192
-Prediction = tuple[Tensor, Tensor]  # logits and hidden states
 
 
 class Decoder:
@@ -35,10 +37,8 @@ class Decoder:
         self.policy, self.places, self.capacity = policy, places, capacity
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:
-        self.sequences, width = prompts, max(map(len, prompts))
-        ids = to_device([p + [0] * (width - len(p)) for p in prompts], self.policy.device)
-        last = to_device([i * width + len(p) - 1 for i, p in enumerate(prompts)], ids.device)
-        return self.policy.next_token({"input_ids": ids, "use_cache": False}, at=last)
+        self.sequences = prompts
+        return predict(self.policy, prompts)
 
     def decode_step(self, tokens: Tensor) -> Prediction:
         pairs = zip(self.sequences, tokens.tolist(), strict=True)
@@ -70,10 +70,23 @@ class PaddedDecoder(Decoder):
     def forward(self, ids: Tensor) -> Prediction:
         backbone = self.policy.net.base_model
         inputs = {"input_ids": ids, "attention_mask": self.mask, "use_cache": True}
-        inputs[versions.cache_keyword(backbone)] = self.cache
-        if versions.takes(type(backbone).forward, "position_ids"):
+        inputs[cache_keyword(backbone)] = self.cache
+        if takes(type(backbone).forward, "position_ids"):
             inputs["position_ids"] = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
         return self.policy.next_token(inputs)
+
+
+@functools.cache
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    return keyword in inspect.signature(function).parameters
+
+
+def cache_keyword(backbone: Any) -> str:
+    """The name under which a model takes its cache. Its **kwargs would swallow a wrong one."""
+    for name in ("cache", "past_key_values", "cache_params"):
+        if takes(type(backbone).forward, name):
+            return name
+    raise NotImplementedError("it takes no cache that we know")
 
 
 @functools.cache
@@ -97,7 +110,7 @@ class PackedDecoder(Decoder):
         super().__init__(policy, places, capacity)
         self.cache: dict[Any, list[Tensor]] = {}  # layer → keys, values: [places, kv heads, L, D]
         self.lengths: list[int] = []  # of the sequences, which fill the first places
-        self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)  # the same
+        self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)  # a copy
         self.kernel = decode_kernel(policy.device, policy.dtype)
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:
@@ -219,3 +232,48 @@ class GraphedDecoder(PackedDecoder):
             self.graphs[size] = capture(step)
         logits, hidden = self.graphs[size]()
         return logits[:n], hidden[:n]
+
+
+def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
+    """The fastest that gives the model's own logits, for sequences of up to `length` tokens."""
+    if length > policy.batch_limit:  # cached keys would go stale when a sequence passes it
+        if Decoder not in policy.decoders:
+            notice(f"past {policy.batch_limit} tokens this model samples slowly, with no cache")
+        policy.decoders[Decoder] = True
+        return Decoder
+    packs = policy.packed and length <= policy.window
+    candidates = [
+        (GraphedDecoder, packs and policy.device.type == "cuda", "CUDA graphs"),
+        (PackedDecoder, packs, "our KV cache"),
+        (PaddedDecoder, True, "any cache, which is slow"),
+    ]
+    for kind, applies, name in candidates:
+        if applies and kind not in policy.decoders:
+            reason = why_not_decoded(policy, kind)
+            policy.decoders[kind] = reason is None
+            if reason:
+                notice(f"{type(policy.net).__name__} samples without {name}: {reason}")
+        if applies and policy.decoders[kind]:
+            return kind
+    return Decoder
+
+
+def why_not_decoded(policy: Policy, kind: type[Decoder]) -> str | None:
+    def run(decoder: Decoder) -> Tensor:
+        tokens = torch.tensor([1, 0, 2], device=policy.device)
+        logits = [decoder.prefill([[2, 0, 1, 1], [1, 2, 0], [2]])[0].clone()]
+        logits.append(decoder.decode_step(tokens)[0].clone())
+        decoder.keep([2, 1])
+        logits.append(decoder.decode_step(tokens[:2])[0])
+        z = torch.cat(logits)
+        return z - z.mean(1, keepdim=True)  # a softmax ignores a shift
+
+    want = run(Decoder(policy, places=3, capacity=6))
+    try:
+        error = relative_error(run(kind(policy, places=3, capacity=6)), want)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # a model that rejects a cache may raise anything
+        return first_line(failure)
+    exact = error < (1e-3 if policy.dtype.itemsize >= 4 else 1e-1)
+    return None if exact else "that changes its logits"

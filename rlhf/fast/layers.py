@@ -1,4 +1,4 @@
-"""Linear layers as decoding wants them: cast once and not for every token, with LoRA merged."""
+"""Faster and leaner forms of a few layers. Each computes what the layer that it replaces does."""
 
 import functools
 import math
@@ -12,9 +12,44 @@ from torch import Tensor, nn
 
 from rlhf.logprobs import center_of, rounded
 from rlhf.lora import LoRA, is_transposed
-from rlhf.model import Policy
+from rlhf.model import Backbone, Policy
 
 FEW_TOKENS = 64
+
+
+def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    """torch's own, which on CUDA is one kernel each way. It casts once for the layers after it."""
+    with torch.autocast(x.device.type, enabled=False):
+        weight = layer.weight.to(x.dtype)
+        return F.rms_norm(x, weight.shape, weight, layer.variance_epsilon).to(dtype)
+
+
+def is_plain_rms_norm(layer: Any) -> bool:
+    """Several formulas go by this name, so compare the layer's output with ours."""
+    name = type(layer).__name__
+    if not name.endswith("RMSNorm") or "Gated" in name or not hasattr(layer, "variance_epsilon"):
+        return False
+    if not isinstance(getattr(layer, "weight", None), nn.Parameter) or layer.weight.ndim != 1:
+        return False  # a norm without weights may hold a placeholder of any size
+    x = torch.linspace(-1, 2, len(layer.weight), device=layer.weight.device)[None]
+    return torch.allclose(layer(x), rms_norm(layer, torch.float32, x), rtol=1e-5, atol=1e-7)
+
+
+def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(dtype)
+
+
+@torch.no_grad()
+def replace_slow_layers(model: Backbone) -> None:
+    for name, layer in list(model.net.named_modules()):
+        if type(layer).__name__ == "NewGELUActivation":  # one pass in place of eight
+            model.net.set_submodule(name, nn.GELU(approximate="tanh"))
+        elif model.device.type in ("cpu", "cuda") and is_plain_rms_norm(layer):
+            layer.forward = functools.partial(rms_norm, layer, model.dtype)
+        elif type(layer).__module__.startswith("bitsandbytes"):
+            # Autocast does not reach these layers, which answer in the type that they are given.
+            layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))
+            layer.train()  # in eval() its CPU layers repack into a form with no backward
 
 
 def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor) -> Tensor:
@@ -50,7 +85,10 @@ def room_for_copies(layers: list[Any], policy: Policy) -> bool:
 
 @contextmanager
 def decoding_weights(policy: Policy) -> Iterator[None]:
-    """Autocast, with each layer's forward replaced. The parameters themselves stay as they are."""
+    """Autocast, with linear layers that are cast once and have their LoRA merged.
+
+    Only each layer's forward is replaced, so the parameters themselves stay as they are.
+    """
     head, dtype = policy.net.get_output_embeddings(), policy.dtype
     read = nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
     layers = list(dict.fromkeys(plain_layers(read)))

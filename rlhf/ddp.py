@@ -1,0 +1,168 @@
+"""Dividing a batch over ranks, and a rank's share into micro-batches. torchrun starts the ranks.
+
+Every rank knows all of a step's examples, and works out its own share. Gradients then travel
+between the ranks through DDP, and everything else through `gather`.
+"""
+
+import inspect
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from rlhf import UserError
+from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
+from rlhf.model import Backbone
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    try:
+        dist.all_gather_object(values, value)
+    except RuntimeError as error:
+        gist = str(error).partition("\n")[0]
+        raise UserError(f"another rank has stopped: see its message. ({gist})") from None
+    return values
+
+
+class Metrics:
+    """Adds up the shares that micro-batches and ranks have in a step's means."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+
+    def add(self, shares: dict[str, Tensor]) -> None:
+        for name, share in shares.items():
+            self.sums[name] = self.sums.get(name, 0) + share.detach().float()
+
+    def total(self) -> dict[str, float]:
+        """The sums over all ranks, to which a rank that never added a name gives 0."""
+        device = next((x.device for x in self.sums.values() if not x.is_cpu), "cpu")
+        sums = [x.to(device) for x in self.sums.values()]
+        values = torch.stack(sums).tolist() if sums else []  # one wait for the device, not many
+        totals: dict[str, float] = {}
+        for shares in gather(dict(zip(self.sums, values, strict=True))):
+            for name, share in shares.items():
+                totals[name] = totals.get(name, 0) + share
+        return totals
+
+
+def shared_prompt(example: Example) -> tuple[int, ...]:
+    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
+    first, *others = example.sequences
+    length = [*first.is_answer, True].index(True)
+    return tuple(first.ids[:length]) if length >= MIN_SHARED and not others else ()
+
+
+def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
+    """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
+    prompts = {example: shared_prompt(example) if packed else () for example in examples}
+    sizes = {}  # the tokens of each example, apart from a prompt that it may share
+    for example in examples:
+        first, *others = (sequence.ids for sequence in example.sequences)
+        rest = sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
+        sizes[example] = len(first) - len(prompts[example]) + rest
+
+    def cost(part: list[Example]) -> int:
+        """The tokens that a forward pass over these examples computes, padding included."""
+        if packed:
+            return sum(sizes[e] for e in part) + sum(map(len, {prompts[e] for e in part}))
+        lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
+        return len(lengths) * max(lengths)
+
+    def by_prompt(part: list[Example]) -> list[list[Example]]:
+        groups: dict[Any, list[Example]] = {}
+        for example in part:
+            groups.setdefault(prompts[example] or example, []).append(example)
+        return list(groups.values())
+
+    # A prompt's answers go to one rank, unless they are so many that the loads would be uneven.
+    most = len(examples) / (2 * world_size())
+    groups = []
+    for group in by_prompt(examples):
+        groups += [group] if len(group) <= most else [[example] for example in group]
+    # Largest first, each group goes to the rank that has the least so far.
+    loads = [0] * world_size()
+    own: list[Example] = []
+    for group in sorted(groups, key=cost, reverse=True):
+        lightest = loads.index(min(loads))
+        loads[lightest] += cost(group)
+        own += group if lightest == rank() else []
+
+    parts: list[list[Example]] = [[]]
+    for example in itertools.chain(*by_prompt(own)):
+        if parts[-1] and cost([*parts[-1], example]) > max_tokens:
+            parts.append([])
+        parts[-1].append(example)
+    return parts
+
+
+def micro_batches(
+    model: Backbone, examples: list[Example], max_tokens: int, include_prompt: bool = False
+) -> list[Any]:
+    """This rank's share of the examples, as batches of at most `max_tokens` each.
+
+    A rank with no share gets one empty batch, so that it takes part in the backward pass.
+    """
+    parts = split(examples, max_tokens, model.can_pack(examples))
+    return [model.collate(part, include_prompt) for part in parts]
+
+
+@torch.no_grad()
+def per_token(
+    model: Backbone,
+    examples: list[Example],
+    max_tokens: int,
+    compute: Callable[[Batch], list[Tensor]],
+) -> Tensor:
+    """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
+    index = {example: i for i, example in enumerate(examples)}
+    own: dict[int, np.ndarray] = {}
+    for batch in micro_batches(model, examples, max_tokens):
+        if batch.examples:
+            lengths = [example.n_answer_tokens for example in batch.examples]
+            pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1)
+            own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
+    merged = {i: piece for share in gather(own) for i, piece in share.items()}
+    return torch.from_numpy(np.concatenate([merged[index[e]] for e in examples], axis=1))
+
+
+def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:
+    """Allocate the model's gradients, and return the options to wrap it with.
+
+    DDP adopts gradients that exist as its own buffers. Otherwise the first update holds two sets.
+    """
+    if isinstance(model, Backbone):  # a backward pass on an empty batch allocates them
+        outputs = tree_leaves(model(model.collate([])))
+        used = [x.sum() for x in outputs if isinstance(x, Tensor) and x.requires_grad]
+        torch.stack(used).sum().backward()
+        model.zero_grad(set_to_none=False)
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {
+        "gradient_as_bucket_view": True,
+        # A loss may then leave out a head. It also stops DDP from rearranging its buffers after
+        # one update, which would make a resumed run round differently.
+        "find_unused_parameters": True,
+        # Ranks may run different numbers of forward passes, so a forward must not wait for others.
+        "forward_sync_buffers" if renamed else "broadcast_buffers": False,  # renamed in torch 2.13
+    }

@@ -1,0 +1,1 @@
+"""Speed-ups, which the loader installs on a model. None changes what is computed. Internal."""

@@ -1,0 +1,147 @@
+"""The fused operation and packing, each switched on once small trials show it exact for a model."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.batch import Example, Sequence, collate
+from rlhf.logprobs import Transform, compute_dtype
+from rlhf.lora import LoRA
+from rlhf.messages import first_line
+from rlhf.model import Backbone, Policy, backbone_of
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    return ((got - want).float().norm() / want.float().norm()).item()
+
+
+@torch.no_grad()
+def is_causal(policy: Policy) -> bool:
+    """Whether a token's output ignores what follows it. Padding on the right depends on this."""
+    ids = torch.tensor([[1, 2], [1, 0]], device=policy.device)
+    with policy.autocast():
+        logits = policy.net(input_ids=ids, use_cache=False).logits
+    return relative_error(logits[0, 0], logits[1, 0]) < 1e-3
+
+
+@torch.no_grad()
+def find_transform(policy: Policy) -> Transform | None:
+    """What the model does to its head's output, or None if the fused operation cannot do it.
+
+    The head's output is replaced by a known ramp, which shows a scale or a cap at any precision.
+    """
+    net, head = policy.net, policy.net.get_output_embeddings()
+    if type(head) not in (nn.Linear, LoRA) or backbone_of(net) is net:
+        return None
+    ramp = torch.linspace(-200, 200, policy.vocab_size, device=policy.device)
+    ramp[0] = 2**-12  # small enough to pass any cap untouched
+    seen = []
+
+    def replace(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        seen.append(inputs[0])
+        return ramp.expand(output.shape).clone()
+
+    inputs = {"input_ids": torch.arange(2, device=policy.device)[None], "use_cache": False}
+    with policy.autocast(), head.register_forward_hook(replace):
+        logits = net(**inputs).logits[0, -1].float()
+        hidden = policy.last_states(inputs)[0]
+    if len(seen) != 1 or seen[0].shape != hidden.shape or logits.shape != ramp.shape:
+        return None
+    softcap = getattr(net.config.get_text_config(), "final_logit_softcapping", None) or 0.0
+    scale = float(f"{logits[0] / ramp[0]:.6g}")
+    transform = Transform(scale, softcap)
+    same = torch.allclose(transform(ramp), logits, rtol=1e-4, atol=1e-4)
+    return transform if same and relative_error(seen[0], hidden) < 1e-3 else None
+
+
+def attention_window(model: Backbone) -> float:
+    """How far back every layer sees. Our attention is neither windowed nor sparse."""
+    config = model.net.config.get_text_config()
+    names = ("sliding_window", "attention_chunk_size", "index_topk")
+    return min(
+        size if (size := getattr(config, name, None) or 0) > 0 else math.inf for name in names
+    )
+
+
+def batch_limit(model: Backbone) -> float:
+    """The length beyond which a model treats tokens by the width of their batch."""
+    config = model.net.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False):  # scales queries by their column
+        return config.floor_scale - 1
+    if size := getattr(config, "keep_window_size", None):  # keeps the top keys, with ties by width
+        return size
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # by layer type
+    longrope = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
+    return min((kind["original_max_position_embeddings"] for kind in longrope), default=math.inf)
+
+
+def register_attention() -> str:
+    """Offer transformers an attention that is its own sdpa, unless a call brings a `packing`.
+
+    That is a `Packing` in training, or in decoding a cache with the same `attend` method.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    sdpa = AttentionInterface()["sdpa"]
+
+    def attention(
+        layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        if (packing := kwargs.get("packing")) is None:
+            return sdpa(layer, q, k, v, mask, *args, **kwargs)
+        for feature in ("softcap", "s_aux", "position_bias"):
+            if kwargs.get(feature) is not None:
+                raise NotImplementedError(f"its attention uses {feature}")
+        if mask is not None and mask.numel() > 1:  # not the placeholder that came with `packing`
+            raise NotImplementedError("its attention makes a mask of its own")
+        scale, shape = kwargs.get("scaling") or q.shape[-1] ** -0.5, (q.shape[0], q.shape[2])
+        # [B, heads, L, D] → [B·L, heads, D]. Rotary embeddings leave q and k in fp32.
+        q, k, v = (x.to(compute_dtype(v)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        return packing.attend(layer, q, k, v, scale).unflatten(0, shape), None
+
+    AttentionInterface.register("packed", attention)
+    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+    return "packed"
+
+
+def pack_if_exact(model: Backbone, max_length: int) -> str | None:
+    """Switch `model` to packed rows, or leave it padded and return the reason."""
+    stock = model.net.config._attn_implementation
+    model.packed, model.window = True, math.inf  # for the trial
+    reason = why_not_packed(model, max_length)
+    model.packed, model.batch_limit = reason is None, batch_limit(model)
+    model.window = min(attention_window(model), model.batch_limit)
+    if model.net.config._attn_implementation != stock and not model.packed:
+        model.net.set_attn_implementation(stock)
+    return reason
+
+
+@torch.no_grad()
+def why_not_packed(model: Backbone, max_length: int) -> str | None:
+    config = model.net.config.get_text_config()
+    if attention_window(model) < max_length:
+        return "its attention window is shorter than --max_length"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention scale depends on a token's place in the batch"
+    if not model.net.is_backend_compatible() or config._attn_implementation != "sdpa":
+        return "its attention cannot be replaced"
+
+    def run(neighbour: list[int], packed: bool) -> Tensor:
+        pair = [Sequence.join([2, 0, 1], answer) for answer in ([1, 2, 0], [0, 2, 1, 1])]
+        examples = [Example([Sequence.join(neighbour, [])]), Example(pair)]
+        return model.hidden(collate(examples, model.device, packed=packed))
+
+    padded = run([0, 1, 2, 1], packed=False)
+    try:
+        model.net.set_attn_implementation(register_attention())
+        packed, other = run([0, 1, 2, 1], packed=True), run([2, 2, 0, 0], packed=True)
+    except (NotImplementedError, RuntimeError, TypeError, ValueError, IndexError) as error:
+        return first_line(error)
+    # Rounding can hide a small leak between sequences, so also try another neighbour.
+    exact = relative_error(packed, padded) < (1e-4 if model.dtype.itemsize >= 4 else 5e-2)
+    return (
+        None if exact and relative_error(packed, other) < 1e-4 else "packed rows change its output"
+    )

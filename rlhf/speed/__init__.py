@@ -1,1 +1,0 @@
-"""Speed tricks, none of which changes what is computed. Internal; a student can skip them."""

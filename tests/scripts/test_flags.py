@@ -1,0 +1,60 @@
+"""No script ignores a flag of its algorithm: another value gives other weights."""
+
+import pytest
+import torch
+
+from rlhf.flags.parser import declared
+from tests import running, tiny
+
+PPO = {"ppo_epochs": 1, "gamma": 0.5, "lam": 0.5, "cliprange": 1e-3, "cliprange_value": 1e-3}
+PPO |= {"ratio_threshold": 0.5, "init_kl_coef": 5, "adap_kl_ctrl": False, "kl_target": 1e-9}
+PPO |= {"kl_horizon": 50, "early_stopping": False, "target_kl": 9, "reward_baseline": 3}
+PPO |= {"missing_eos_penalty": 3}
+GRPO = {"group_size": 3, "ppo_epochs": 1, "cliprange": 1e-3, "beta": 5}
+ILQL = {"tau": 0.9, "gamma": 0.5, "cql_scale": 1, "awac_scale": 0.1, "beta": 1, "alpha": 0.9}
+ILQL |= {"steps_for_target_q_sync": 2, "two_qs": False, "reward_column": "other"}
+ILQL |= {"decode_beta": 30}
+CHANGES = {
+    "orpo": {"beta": 5, "nll_on_prompt": False},
+    "reward": {"margin": 2, "center": 1, "reward_input": "completion"},
+    "ilql": ILQL,
+    "ppo": PPO | {"vf_coef": 5},
+    "dpo": {"beta": 5},
+    "grpo": GRPO,
+    "tool": GRPO,
+    "ppo_critic": PPO | {"critic_learning_rate": 0.01, "critic_name_or_path": "llama"},
+    "distill": {"teacher_name_or_path": "qwen2"},
+}
+# Under these, the controller moves κ within a few steps, and the early stop comes into play.
+RESTLESS = {"kl_horizon": 4, "early_stopping": True, "target_kl": 1e-6, "max_steps": 5}
+
+
+def differ(a, b):
+    return a.keys() != b.keys() or not all(torch.equal(a[name], b[name]) for name in a)
+
+
+@pytest.mark.parametrize("script", CHANGES)
+def test_every_flag_of_an_algorithm_changes_its_run(train, saved, tmp_path, script):
+    cls = running.module_of(script).Args
+    assert CHANGES[script].keys() == {n for n, (group, _) in declared(cls).items() if group is cls}
+    base = RESTLESS if "ppo" in script else {}
+    if script in ("grpo", "tool"):  # so that some answers end and others do not
+        base = {"stop_sequences": list("abc")}
+    if script == "distill":
+        base = {"teacher_name_or_path": saved("phi")}
+    if script == "ilql":
+        rows = [
+            {"prompt": row["prompt"], "completion": row["chosen"], "reward": i, "other": i % 3}
+            for i, row in enumerate(tiny.pairs())
+        ]
+        base = {"data": tiny.write(tmp_path / "rows.jsonl", rows)}
+    plain, ignored = train(script, **base), []
+    for name, value in CHANGES[script].items():
+        value = saved(value) if name.endswith("name_or_path") else value
+        changed = train(script, **base | {name: value})
+        if name == "decode_beta":  # it trains nothing
+            said = [running.read_log(run, "samples")[-1]["completion"] for run in (plain, changed)]
+            assert said[0] != said[1]
+        elif not differ(running.weights(plain), running.weights(changed)):
+            ignored.append(name)
+    assert not ignored
