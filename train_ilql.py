@@ -2,7 +2,8 @@
 
 Heads on the language model learn what each next token is worth. With u = Q̄(s, a) − V(s):
 
-    L_q    = (Q(s, a) − r − γ·V(s′))²           for each Q head
+    G      = r + γ·((1 − λ)·V(s′) + λ·G′)       at λ = 0, the one-step target r + γ·V(s′)
+    L_q    = (Q(s, a) − G)²                     for each Q head
     L_v    = |τ − 1[u < 0]|·u²                  V tends to an upper expectile of Q
     L_cql  = logsumexp Q(s, ·) − Q(s, a)        for each Q head
     L_awac = −exp(β·u)·log π(a | s)             at β = 0, plain imitation
@@ -10,7 +11,8 @@ Heads on the language model learn what each next token is worth. With u = Q̄(s,
 
 Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
 high reward by log π + decode_beta·(Q̄ − V). As in trlx, whose HH example gives the defaults, one
-backbone carries the policy and all the heads; the paper has a model for each.
+backbone carries the policy and all the heads; the paper has a model for each. λ and
+--shared_q_head are our own. A small log needs both, and recipes/ilql_starter.toml sets them.
 
     python train_ilql.py                # the demo
     torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
@@ -33,8 +35,8 @@ from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_s
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.heads import ILQLHeads
 from rlhf.losses import Stats, ilql_loss
-from rlhf.messages import notice
-from rlhf.model import Policy
+from rlhf.messages import notice, progress
+from rlhf.model import Output, Policy
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import episode_rewards
 from rlhf.run import PolicySampler, Reward, Run, launch
@@ -55,6 +57,10 @@ class Args(GenerativeFlags):
     two_qs: bool = flag(True, "false: one Q head")
     decode_beta: list[float] = flag([1.0, 4.0], "steering strengths to evaluate", may_change=True)
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
+    lam: float = flag(0.0, "λ: how far Q's target looks past the next token", at_least=0, at_most=1)
+    shared_q_head: bool = flag(False, "Q reads the model's embeddings, not a table of its own")
+    head_width: int | None = flag(None, "of the heads; if unset, twice the model's", at_least=1)
+    freeze_model: bool = flag(False, "train only the heads: the model writes like the log")
 
     per_device_train_batch_size: int = 2
     max_steps: int | None = 20_000
@@ -67,12 +73,16 @@ class Args(GenerativeFlags):
     top_k: int = 20
     has_grad_scaler = True
 
+    def check(self) -> None:
+        super().check()
+        self.exclusive("freeze_model", "use_peft")
+
 
 def loss_of(
-    model: Any, batch: Batch, n_tokens: int, mean: float, std: float, args: Args
+    output: Output, batch: Batch, n_tokens: int, mean: float, std: float, args: Args
 ) -> tuple[Tensor, Stats]:
     """A micro-batch's share of the loss. The count is that of the whole step."""
-    logp, _, values = model(batch)  # `values` is what ILQLHeads.forward returns
+    logp, _, values = output  # `values` is what ILQLHeads.forward returns
     return ilql_loss(
         logp,
         values.q,
@@ -84,6 +94,7 @@ def loss_of(
         n_tokens=n_tokens,
         tau=args.tau,
         gamma=args.gamma,
+        lam=args.lam,
         beta=args.beta,
         cql_scale=args.cql_scale,
         awac_scale=args.awac_scale,
@@ -94,7 +105,17 @@ def main(args: Args) -> None:
     data = load_data(args, "rewarded")
     run = Run(args, data, show=("loss", "losses/loss_q", "losses/loss_awac"))
     policy = load_policy(args, data.tokenizer)
-    heads = ILQLHeads(policy.hidden_size, policy.vocab_size, args.two_qs, args.fused_logprobs)
+    if args.freeze_model:
+        policy.net.requires_grad_(False)
+    heads = ILQLHeads(
+        policy.hidden_size,
+        policy.vocab_size,
+        args.two_qs,
+        args.fused_logprobs,
+        width=args.head_width,
+        lm_head=policy.net.get_output_embeddings() if args.shared_q_head else None,
+        cql=args.cql_scale > 0,
+    )
     add_heads(policy, heads, args)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
@@ -121,7 +142,7 @@ def main(args: Args) -> None:
         batches = micro_batches(policy, examples, args.micro_batch_tokens)
         for batch in batches:
             model.require_backward_grad_sync = batch is batches[-1]
-            loss, stats = loss_of(model, batch, n_tokens, mean, std, args)
+            loss, stats = loss_of(model(batch), batch, n_tokens, mean, std, args)
             scaler.scale(loss * world_size()).backward()
             metrics.add(stats)
         totals = metrics.total() | {"tokens": n_tokens}
@@ -153,8 +174,13 @@ def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, rewar
     if examples := run.data.held_out():
         n_tokens = count_answer_tokens(examples)
         std, mean = map(float, torch.std_mean(run.data.train_rewards()))
-        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
-            metrics.add(loss_of(policy, batch, n_tokens, mean, std, args)[1])
+        are_pairs = all(len(example.rewards) == 2 for example in examples)
+        for batch in progress(micro_batches(policy, examples, args.micro_batch_tokens)):
+            output = policy(batch)
+            metrics.add(loss_of(output, batch, n_tokens, mean, std, args)[1])
+            if are_pairs:  # how often the chosen answer has the higher mean Q
+                q_w, q_l = batch.answer_mean(output.heads.target_q).view(-1, 2).unbind(1)
+                metrics.add({"accuracy": (q_w > q_l).sum() / len(examples)})
     samples = []
     for decode_beta in args.decode_beta:
         steer = partial(policy.heads.steer, beta=decode_beta)

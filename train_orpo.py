@@ -26,6 +26,7 @@ from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import Stats, orpo_loss
+from rlhf.messages import progress
 from rlhf.model import Policy
 from rlhf.pretrained import load_policy
 from rlhf.run import PolicySampler, Reward, Run, launch
@@ -116,7 +117,9 @@ def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, rewar
     metrics = Metrics()
     if pairs := run.data.held_out():
         n_tokens = count_nll_tokens(pairs, args)
-        for batch in micro_batches(policy, pairs, args.micro_batch_tokens, args.nll_on_prompt):
+        for batch in progress(
+            micro_batches(policy, pairs, args.micro_batch_tokens, args.nll_on_prompt)
+        ):
             metrics.add(loss_of(policy, batch, n_tokens, len(pairs), args)[1])
     samples = sampler(run.data.eval_prompts)
     run.log_eval(metrics.total(), samples, reward(samples))

@@ -25,6 +25,7 @@ from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import TrainingFlags, flag
 from rlhf.losses import Stats, reward_loss
+from rlhf.messages import progress
 from rlhf.pretrained import new_reward_model
 from rlhf.reward import RewardModel
 from rlhf.run import Run, launch
@@ -105,7 +106,7 @@ def main(args: Args) -> None:
 def evaluate(args: Args, run: Run, rm: RewardModel) -> None:
     metrics = Metrics()
     if pairs := run.data.held_out():
-        for batch in micro_batches(rm, pairs, args.micro_batch_tokens):
+        for batch in progress(micro_batches(rm, pairs, args.micro_batch_tokens)):
             metrics.add(loss_of(rm, batch, len(pairs), args)[1])
     run.log_eval(metrics.total())
 

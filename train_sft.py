@@ -23,6 +23,7 @@ from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags
 from rlhf.losses import sft_loss
+from rlhf.messages import progress
 from rlhf.model import Policy
 from rlhf.pretrained import load_policy
 from rlhf.run import PolicySampler, Reward, Run, launch
@@ -98,7 +99,7 @@ def evaluate(args: Args, run: Run, policy: Policy, sampler: PolicySampler, rewar
     metrics = Metrics()
     if examples := run.data.held_out():
         n_tokens = count_answer_tokens(examples)
-        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
+        for batch in progress(micro_batches(policy, examples, args.micro_batch_tokens)):
             metrics.add({"loss": sft_loss(policy(batch).logp, n_tokens)})
     samples = sampler(run.data.eval_prompts)
     run.log_eval(metrics.total(), samples, reward(samples))

@@ -60,7 +60,7 @@ def expectile(values: list[float], tau: float) -> float:
     return low
 
 
-def ilql_values(tau: float, gamma: float) -> tuple[Values, Values]:
+def ilql_values(tau: float, gamma: float, lam: float = 0) -> tuple[Values, Values]:
     """Q and V wherever the data goes, by dynamic programming from the last token to the first."""
     rows = world.reviews()
     episodes = [ANSWERS[TEXTS.index(row["completion"])] for row in rows]
@@ -70,29 +70,38 @@ def ilql_values(tau: float, gamma: float) -> tuple[Values, Values]:
     v: Values = {}
     for t in reversed(range(world.MAX_TOKENS)):
         for state in {episode[:t] for episode in episodes if len(episode) > t}:
-            v[state] = expectile([q[e[: t + 1]] for e in episodes if e[:t] == state], tau)
-            if state:
-                q[state] = gamma * v[state]  # the token that led here earned nothing itself
+            taken = [q[e[: t + 1]] for e in episodes if e[:t] == state]
+            v[state] = expectile(taken, tau)
+            if state:  # the token that led here earned nothing itself
+                q[state] = gamma * ((1 - lam) * v[state] + lam * sum(taken) / len(taken))
     return q, v
 
 
 @torch.no_grad()
 def read_heads(folder: Path, states: list[Answer]) -> dict[str, Tensor]:
     """ILQL's saved heads at these states: "v" is [states, 1], and "q.0" and so on [states, 6]."""
-    model, weights = hf.AutoModel.from_pretrained(folder), load_file(folder / "heads.safetensors")
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    weights = load_file(folder / "heads.safetensors")
     inputs = [torch.tensor([[world.START, *state]]) for state in states]
-    hidden = torch.stack([model(ids).last_hidden_state[0, -1] for ids in inputs])
+    hidden = torch.stack([model.base_model(ids).last_hidden_state[0, -1] for ids in inputs])
 
     def layer(name: str, x: Tensor) -> Tensor:
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
+    def values(head: str) -> Tensor:
+        out = layer(f"{head}.out", layer(f"{head}.inner", hidden).relu())
+        if f"{head}.scale" not in weights:
+            return out
+        embedding = (model.lm_head.weight - weights[f"{head}.mean"]) * weights[f"{head}.scale"]
+        return out[:, -1:] + out[:, :-1] @ embedding.T  # a shared head's b + g·E
+
     heads = [name.removesuffix(".out.bias") for name in weights if name.endswith(".out.bias")]
-    return {head: layer(f"{head}.out", layer(f"{head}.inner", hidden).relu()) for head in heads}
+    return {head: values(head) for head in heads}
 
 
-def ilql_error(folder: Path, tau: float, gamma: float) -> float:
+def ilql_error(folder: Path, tau: float, gamma: float, lam: float = 0) -> float:
     """The largest error of any head, targets included, at any state and action of the data."""
-    q, v = ilql_values(tau, gamma)
+    q, v = ilql_values(tau, gamma, lam)
     states = list(v)
     heads = read_heads(folder, states)
     errors = (heads.pop("v")[:, 0] - torch.tensor(list(v.values()))).tolist()

@@ -25,7 +25,7 @@ from rlhf.batch import Batch, count_answer_tokens
 from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
-from rlhf.messages import UserError
+from rlhf.messages import UserError, progress
 from rlhf.model import Policy
 from rlhf.pretrained import load_frozen, load_policy
 from rlhf.run import PolicySampler, Reward, Run, launch
@@ -114,7 +114,7 @@ def evaluate(
     metrics, samples = Metrics(), sampler(run.data.eval_prompts)
     if examples := [sample.as_example() for sample in samples]:
         n_tokens = count_answer_tokens(examples)
-        for batch in micro_batches(policy, examples, args.micro_batch_tokens):
+        for batch in progress(micro_batches(policy, examples, args.micro_batch_tokens)):
             metrics.add({"loss": distill_loss(policy, teacher, batch, n_tokens)})
     run.log_eval(metrics.total(), samples, reward(samples))
 

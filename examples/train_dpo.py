@@ -24,6 +24,7 @@ from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import Stats, reward_loss
+from rlhf.messages import progress
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
 from rlhf.run import PolicySampler, Reward, Run, launch
@@ -113,7 +114,7 @@ def evaluate(
 ) -> None:
     metrics = Metrics()
     if pairs := run.data.held_out():
-        for batch in micro_batches(policy, pairs, args.micro_batch_tokens):
+        for batch in progress(micro_batches(policy, pairs, args.micro_batch_tokens)):
             metrics.add(loss_of(policy, reference, batch, len(pairs), args)[1])
     samples = sampler(run.data.eval_prompts)
     run.log_eval(metrics.total(), samples, reward(samples))

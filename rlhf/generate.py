@@ -77,6 +77,7 @@ class Job:
     sampling: Sampling
     tokenizer: Any
     on_text: Callable[[str], None] | None
+    on_done: Callable[[], Any] | None
     completion: Completion = field(default_factory=Completion)
 
     @property
@@ -100,6 +101,8 @@ class Job:
             completion.text = trim_at_stop(text, stops)
         if self.on_text:
             self.on_text(completion.text)
+        if self.on_done and not self.room:
+            self.on_done()
 
 
 def predict(policy: Policy, sequences: list[list[int]]) -> Prediction:
@@ -140,10 +143,11 @@ def generate(
     steer: Steer | None = None,
     on_text: Callable[[str], None] | None = None,  # called with the text so far, for streaming
     batch_size: int | None = None,  # samples under way at one time; if unset, all
+    on_done: Callable[[], Any] | None = None,  # called as each sample ends, for a progress bar
 ) -> list[Completion]:
     """A completion of each prompt. A loaded policy gives the same ones faster, with a KV cache."""
     jobs = [
-        Job(prompt, np.random.RandomState(seed), sampling, tokenizer, on_text)
+        Job(prompt, np.random.RandomState(seed), sampling, tokenizer, on_text, on_done)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
     (policy.fast_decode or decode)(policy, jobs, steer, batch_size or len(jobs))

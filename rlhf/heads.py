@@ -1,12 +1,14 @@
 """The heads that PPO and ILQL put on the language model's last hidden state."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.logprobs import fused_logprobs, plain_logprobs
+from rlhf.lora import LoRA
 
 
 class ValueHead(nn.Linear):
@@ -21,10 +23,10 @@ class ValueHead(nn.Linear):
 
 
 class MLP(nn.Module):
-    def __init__(self, hidden_size: int, out_size: int) -> None:
+    def __init__(self, hidden_size: int, out_size: int, width: int | None = None) -> None:
         super().__init__()
-        self.inner = nn.Linear(hidden_size, 2 * hidden_size)
-        self.out = nn.Linear(2 * hidden_size, out_size)
+        self.inner = nn.Linear(hidden_size, width or 2 * hidden_size)
+        self.out = nn.Linear(self.inner.out_features, out_size)
 
     def features(self, hidden: Tensor) -> Tensor:
         return self.inner(hidden).relu()
@@ -37,30 +39,96 @@ class MLP(nn.Module):
         return (self.features(hidden) * self.out.weight[index]).sum(-1) + self.out.bias[index]
 
 
+class SharedQ(MLP):
+    """Q(s, a) = b(s) + g(s)·E[a], where b and g are the MLP's outputs.
+
+    E is the language model's output embedding, standardised, and gets no gradient from here. Tokens
+    of like meaning have like rows in it, so what is learnt about "good" carries over to "superb".
+    """
+
+    def __init__(self, lm_head: Any, width: int | None) -> None:
+        hidden_size = lm_head.weight.shape[1]
+        super().__init__(hidden_size, hidden_size + 1, width)
+        self.lm_head = (lm_head,)  # in a tuple, so that it is not trained or saved as part of this
+        std, mean = torch.std_mean(lm_head.weight.detach().to(self.out.weight.dtype), dim=0)
+        self.mean = nn.Buffer(mean)
+        self.scale = nn.Buffer(1 / (std * math.sqrt(hidden_size)).clamp(min=1e-6))
+
+    def embedding(self) -> Tensor:
+        """W [V, H], of which E is (W − mean)·scale."""
+        [head] = self.lm_head
+        return head.merged_weight() if isinstance(head, LoRA) else head.weight.detach()
+
+    def coefficients(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """x [N, H] and c [N], in fp32, such that Q(s, a) = x·W[a] + c."""
+        out = super().forward(hidden).to(self.scale.dtype)
+        x = out[:, :-1] * self.scale
+        return x, out[:, -1] - (x * self.mean).sum(-1)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        (x, c), [head] = self.coefficients(hidden), self.lm_head
+        products = head(x.to(head.weight.dtype))  # x·W for every token, plus any bias
+        return products + c[:, None] - (0 if head.bias is None else head.bias)
+
+    def pick(self, hidden: Tensor, index: Tensor) -> Tensor:
+        x, c = self.coefficients(hidden)
+        return (x * self.embedding()[index]).sum(-1) + c
+
+
 class ILQLValues(NamedTuple):
     q: Tensor  # [K, N] of the action taken
-    q_logsumexp: Tensor  # [K, N] over all actions
+    q_logsumexp: Tensor | None  # [K, N] over all actions, unless the heads were made without CQL
     target_q: Tensor  # [N]
     v: Tensor  # [N]
 
 
 class ILQLHeads(nn.Module):
-    """V, one or two Q heads as wide as the vocabulary, and their slowly following targets."""
+    """V, one or two Q heads, and their slowly following targets.
 
-    def __init__(self, hidden_size: int, vocab_size: int, two_qs: bool, fused: bool = True) -> None:
+    A Q head is the paper's table, with a row for each token; or, given `lm_head`, a `SharedQ`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        two_qs: bool,
+        fused: bool = True,
+        *,
+        width: int | None = None,  # of each MLP's inner layer; if unset, 2·hidden_size
+        lm_head: nn.Module | None = None,
+        cql: bool = True,  # without it, a shared head never needs the whole vocabulary in training
+    ) -> None:
         super().__init__()
-        self.v = MLP(hidden_size, 1)
-        n_heads = 2 if two_qs else 1
-        self.q: Any = nn.ModuleList(MLP(hidden_size, vocab_size) for _ in range(n_heads))
-        self.target_q: Any = copy.deepcopy(self.q).requires_grad_(False)
-        self.logprobs = fused_logprobs if fused else plain_logprobs
+        self.v = MLP(hidden_size, 1, width)
+        self.q: Any = nn.ModuleList(
+            SharedQ(lm_head, width) if lm_head else MLP(hidden_size, vocab_size, width)
+            for _ in range(2 if two_qs else 1)
+        )
+        if lm_head:  # all values start at 0, so that nothing is steered by noise
+            for head in (self.v, *self.q):
+                nn.init.zeros_(head.out.weight)
+                nn.init.zeros_(head.out.bias)
+        # The second argument makes the copies use the same `lm_head`.
+        self.target_q: Any = copy.deepcopy(self.q, {id(lm_head): lm_head}).requires_grad_(False)
+        self.logprobs, self.cql = fused_logprobs if fused else plain_logprobs, cql
+
+    def q_values(self, q: MLP, hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Q(s, a) and logsumexp Q(s, ·). Either kind of head ends in a vocabulary-wide Linear."""
+        if not isinstance(q, SharedQ):
+            return self.logprobs(q.features(hidden), q.out.weight, q.out.bias, actions)[:2]
+        if not self.cql:
+            return q.pick(hidden, actions), None
+        x, c = q.coefficients(hidden)
+        picked, logsumexp, _ = self.logprobs(x, q.embedding(), None, actions)
+        return picked + c, logsumexp + c
 
     def forward(self, hidden: Tensor, actions: Tensor) -> ILQLValues:
-        qs = [self.logprobs(q.features(hidden), q.out.weight, q.out.bias, actions) for q in self.q]
+        qs, logsumexps = zip(*(self.q_values(q, hidden, actions) for q in self.q), strict=True)
         targets = torch.stack([target.pick(hidden.detach(), actions) for target in self.target_q])
         return ILQLValues(
-            q=torch.stack([q.picked for q in qs]),
-            q_logsumexp=torch.stack([q.logsumexp for q in qs]),
+            q=torch.stack(qs),
+            q_logsumexp=None if logsumexps[0] is None else torch.stack(logsumexps),
             target_q=targets.amin(0),  # the smaller of two estimates resists over-estimation
             v=self.v.pick(hidden, torch.zeros_like(actions)),  # its only output, in fp32
         )

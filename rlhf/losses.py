@@ -109,10 +109,26 @@ def ppo_value_loss(
     return loss.sum() / n_tokens, shares(n_tokens, stats)
 
 
+def lambda_returns(rewards: Tensor, v: Tensor, done: Tensor, gamma: float, lam: float) -> Tensor:
+    """G = r + γ·((1 − λ)·V(s′) + λ·G′), where ′ marks the next token of the same episode.
+
+    λ = 0 looks one token ahead, and λ = 1 takes the whole of the reward that followed.
+    """
+    next_v = torch.where(done, 0.0, v.roll(-1))  # episodes lie end to end
+    returns = rewards + gamma * (1 - lam) * next_v
+    # G = returns + carry·G′. Putting this equation into itself doubles how far ahead it reaches,
+    # so a few passes do the work of a loop over all the tokens.
+    carry, reach = gamma * lam * (~done).to(returns), 1
+    while lam and reach < len(returns):
+        returns = returns + carry * returns.roll(-reach)
+        carry, reach = carry * carry.roll(-reach), 2 * reach
+    return returns
+
+
 def ilql_loss(
     logp: Tensor,  # [N] of the action taken
     q: Tensor,  # [K, N] Q(s, a) of each head
-    q_logsumexp: Tensor,  # [K, N] over all actions
+    q_logsumexp: Tensor | None,  # [K, N] over all actions; None leaves CQL out
     target_q: Tensor,  # [N] the smallest target head's, without gradient
     v: Tensor,  # [N]
     rewards: Tensor,  # [N]
@@ -124,15 +140,16 @@ def ilql_loss(
     beta: float,
     cql_scale: float,
     awac_scale: float,
+    lam: float = 0.0,
 ) -> tuple[Tensor, Stats]:
     """Q follows the Bellman equation, V an upper expectile of Q, and the policy the data."""
-    next_v = torch.where(done, 0.0, v.detach().roll(-1))  # episodes lie end to end
     u = target_q - v  # the advantage of the action taken
     weight = torch.exp(beta * u.detach())
 
-    loss_q = (q - (rewards + gamma * next_v)) ** 2
+    loss_q = (q - lambda_returns(rewards, v.detach(), done, gamma, lam)) ** 2
     loss_v = torch.where(u >= 0, tau * u**2, (1 - tau) * u**2)
-    loss_cql = q_logsumexp - q  # pushes down the actions that the data never took
+    # CQL pushes down the actions that the data never took.
+    loss_cql = torch.zeros_like(q) if q_logsumexp is None else q_logsumexp - q
     loss_awac = -weight * logp
     loss = loss_q.sum(0) + loss_v + cql_scale * loss_cql.sum(0) + awac_scale * loss_awac
     stats = {
@@ -145,4 +162,6 @@ def ilql_loss(
         "qvalues/0/mean": q[0],
         "awac_weight/mean": weight,
     }
+    if q_logsumexp is None:
+        del stats["losses/loss_cql"]
     return loss.sum() / n_tokens, shares(n_tokens, stats)

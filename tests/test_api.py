@@ -19,8 +19,9 @@ ADDED = {
     "rlhf.flags": "InferenceFlags",
     "rlhf.kl": "exact_kl",
     "rlhf.losses": "Stats",
+    "rlhf.messages": "progress",
     "rlhf.model": "Backbone Critic FullOutput",
-    "rlhf.pretrained": "load_critic load_frozen",
+    "rlhf.pretrained": "load_critic load_frozen load_steering",
     "rlhf.probe": "find_transform",
     "rlhf.rollout": "kl_and_entropy",
     "rlhf.run": "PolicySampler Reward world_size Run.keep Run.count_skipped Run.timed "

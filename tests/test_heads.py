@@ -5,6 +5,7 @@ import torch
 
 from rlhf.generate import next_token_probs
 from rlhf.heads import ILQLHeads, ValueHead
+from rlhf.lora import LoRA
 from tests import golden
 
 NAMES = {"w1": "inner.weight", "b1": "inner.bias", "w2": "out.weight", "b2": "out.bias"}
@@ -77,3 +78,38 @@ def test_values_stay_fp32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         outputs = [ValueHead(4)(hidden), *ILQLHeads(4, 5, True)(hidden, torch.arange(3))]
     assert {x.dtype for x in outputs} == {torch.float32}
+
+
+@pytest.mark.parametrize("cql", [False, True])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, adapted):
+    torch.manual_seed(0)
+    lm_head, hidden, actions = (
+        torch.nn.Linear(4, 3000),
+        torch.randn(9, 4),
+        torch.randint(3000, (9,)),
+    )
+    lm_head.weight.data += 3
+    weight = lm_head.weight.detach().clone()
+    mean, std = weight.mean(0), weight.std(0)
+    if adapted:
+        lm_head = LoRA(lm_head, 2, 2, 0)
+        weight += torch.nn.init.normal_(lm_head.lora_B.weight).data @ lm_head.lora_A.weight.data
+    heads = ILQLHeads(4, 3000, False, width=5, lm_head=lm_head, cql=cql)
+    assert not heads.target_q[0](hidden).abs().max() > 1e-12 and not heads.v(hidden).any()
+    assert max(x.numel() for x in heads.state_dict().values()) == 25  # nothing of size 3,000
+
+    [q] = heads.q
+    torch.nn.init.normal_(q.out.weight)
+    heads.sync_targets(1)
+    g, b = q.out(q.inner(hidden).relu()).split([4, 1], dim=1)
+    table, out = b + g @ ((weight - mean) / std / 2).T, heads(hidden, actions)
+    picked = table[range(9), actions]
+    torch.testing.assert_close((heads.target_q[0](hidden), out.target_q), (table, picked))
+    got, want = out.q[0], picked
+    if cql:
+        got, want = got + 2 * out.q_logsumexp[0], want + 2 * table.logsumexp(1)
+    got.sum().backward()
+    grads = list(torch.autograd.grad(want.sum(), list(q.parameters())))
+    torch.testing.assert_close((got, [p.grad for p in q.parameters()]), (want, grads))
+    assert all(p.grad is None for p in lm_head.parameters())

@@ -3,6 +3,7 @@ import torch
 
 from rlhf import losses, rollout
 from rlhf.batch import Example, count_answer_tokens
+from rlhf.rollout import gae
 from tests import golden
 from tests.golden import check, check_grads, check_metrics
 
@@ -168,3 +169,14 @@ def test_ilql_golden(float64, case):
     check_grads(v, expected["grad_v"])
     for leaf, want in zip(q, expected["grad_q"], strict=True):
         check(leaf.grad[: len(heads)], want)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lambda_returns_are_gaes_returns(float64, seed):
+    torch.manual_seed(seed)
+    lengths = torch.randint(1, 40, (seed % 4 + 1,))
+    rewards, v = torch.randn(2, lengths.sum())
+    done = torch.zeros(len(v), dtype=torch.bool).index_fill(0, lengths.cumsum(0) - 1, True)
+    gamma, lam = [1, 0.9][seed % 2], [0, 0.7, 1][seed % 3]
+    want = gae(rewards, v, lengths.tolist(), gamma, lam) + v
+    torch.testing.assert_close(losses.lambda_returns(rewards, v, done, gamma, lam), want)

@@ -14,14 +14,13 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from rlhf.batch import Example, Sequence
 from rlhf.data.cuts import Item
 from rlhf.data.layouts import LABELS, Columns, Record, recognise
 from rlhf.data.sources import Rows
 from rlhf.data.turns import Fields, Skip, is_filled
-from rlhf.messages import UserError
+from rlhf.messages import UserError, progress
 
 CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
 MAX_REASONS = 50
@@ -192,7 +191,7 @@ class Store:
 
 def write(chunks: Iterator[Encoded], lines: Path, index: Path, summary: Path) -> None:
     partial, report, table = lines.with_suffix(".partial"), Report(), array("d")
-    bar = tqdm(desc="tokenizing", unit=" rows", leave=False, delay=1)
+    bar = progress(None, "tokenizing", unit=" rows")
     try:
         with bar, partial.open("wb") as file:
             for stored, counts in chunks:

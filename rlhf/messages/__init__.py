@@ -1,11 +1,15 @@
 """Speaking to the user: once, however many ranks there are, and around the progress bar."""
 
 import sys
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
 from rlhf import UserError as UserError
 from rlhf.ddp import rank
+
+BAR_DELAY = 2  # seconds
 
 
 def say(text: str) -> None:
@@ -17,6 +21,11 @@ def say(text: str) -> None:
 def notice(text: str) -> None:
     if rank() == 0:
         tqdm.write(f"notice: {text}", file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None, label: str = "evaluating", **options: Any) -> tqdm:
+    """A bar for work that may be long. It appears after two seconds, and goes at the end."""
+    return tqdm(items, label, leave=False, delay=BAR_DELAY, disable=rank() != 0, **options)
 
 
 def first_line(error: BaseException) -> str:

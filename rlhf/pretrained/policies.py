@@ -1,10 +1,11 @@
 """From flags to a `Policy`, and the heads saved beside it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.fast import probes
 from rlhf.fast.scheduler import cached_decode
@@ -83,8 +84,7 @@ def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:
     policy.heads = heads.to(policy.device)
 
 
-def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHeads | None:
-    """For sampling: the saved V and target heads, if the model has them."""
+def read_ilql_heads(net: Any, args: ModelFlags, required: bool) -> ILQLHeads | None:
     stored = load_file(path) if (path := Source.of(args).file(HEADS)) else {}
     if "v.out.weight" not in stored:
         if required:
@@ -93,12 +93,44 @@ def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHea
                 "Give a result of train_ilql.py, or drop --decode_beta."
             )
         return None
+    head, (width, hidden_size) = net.get_output_embeddings(), stored["v.inner.weight"].shape
+    sizes = (hidden_size, len(head.weight), "q.1.out.weight" in stored)
     with torch.device("meta"):
-        heads = ILQLHeads(policy.hidden_size, policy.vocab_size, "q.1.out.weight" in stored)
+        heads = ILQLHeads(*sizes, width=width, lm_head=head if "q.0.scale" in stored else None)
     heads.load_state_dict(stored, assign=True)
     heads.q = nn.ModuleList()  # steering reads only the targets
-    policy.heads = heads.to(policy.device, policy.dtype)
+    return heads.requires_grad_(False)
+
+
+def load_ilql_heads(policy: Policy, args: ModelFlags, required: bool) -> ILQLHeads | None:
+    """For sampling: the saved V and target heads, if the model has them."""
+    if heads := read_ilql_heads(policy.net, args, required):
+        for weight in heads.parameters():  # not the buffers, which a shared head needs in fp32
+            weight.data = weight.data.to(policy.dtype)
+        policy.heads = heads.to(policy.device)
     return heads
+
+
+def load_steering(model: Any, path: str, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """A logits processor for transformers' `generate`, which steers with the ILQL heads in `path`.
+
+    It puts a hook on the model's head, to see the hidden states.
+    """
+    heads: Any = read_ilql_heads(model, ModelFlags(model_name_or_path=str(path)), required=True)
+    seen: dict[str, Tensor] = {}
+    lm_head = model.get_output_embeddings()
+    hook = lm_head.register_forward_pre_hook(lambda _, inputs: seen.update(hidden=inputs[0]))
+    with torch.no_grad():
+        output = model(torch.tensor([[1, 2]], device=model.device), output_hidden_states=True)
+    if not torch.equal(seen["hidden"], output.hidden_states[-1]):
+        hook.remove()
+        raise UserError("this model changes its hidden states before its head. Use sample.py.")
+
+    def steer(input_ids: Tensor, scores: Tensor) -> Tensor:
+        hidden = seen["hidden"][:, -1].float()
+        return heads.to(hidden.device).steer(scores, hidden, beta)
+
+    return steer
 
 
 def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int) -> None:

@@ -14,6 +14,17 @@ from rlhf.model import Backbone
 from rlhf.run.folder import Folder
 
 ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "learning_rate")
+STEERING = """That model is not steered. With plain-rlhf installed, this applies its Q heads:
+
+```python
+from rlhf.pretrained import load_steering
+
+steering = load_steering(model, path, beta={beta:g})
+inputs = tokenizer("Your prompt", return_tensors="pt")
+options = dict(do_sample=True, top_k={args.top_k}, max_new_tokens={args.max_new_tokens})
+print(tokenizer.decode(model.generate(**inputs, logits_processor=[steering], **options)[0]))
+```
+"""
 
 
 def hub_name(name: str | None) -> str | None:
@@ -112,5 +123,6 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
     if is_adapter and not hub_name(base):
         lines += ["The adapter needs that local model, whose path is in `adapter_config.json`.", ""]
     if isinstance(model.heads, ILQLHeads):
-        lines += ["That model is not steered. plain-rlhf's `sample.py` applies its Q heads.", ""]
+        *_, beta = [1.0, *getattr(args, "decode_beta", [])]  # the last, if there is any
+        lines.append(STEERING.format(args=args, beta=beta))
     return "\n".join(lines) + "\n"

@@ -14,7 +14,7 @@ from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import MODEL_PART, GenerativeFlags, InferenceFlags
 from rlhf.generate import Completion, trim_at_stop
-from rlhf.messages import UserError
+from rlhf.messages import UserError, progress
 from rlhf.pretrained import load_reward_model
 from rlhf.pretrained.source import Source, position_limit
 from rlhf.reward import call_reward_fn, label_score
@@ -185,9 +185,8 @@ def classifier_scorer(args: RewardArgs, name: str, resident: bool) -> Scorer:
             ) from None
         model.to(device)
         size = args.sampling_batch_size
-        logits = [
-            model(model.collate(examples[i : i + size])) for i in range(0, len(examples), size)
-        ]
+        starts = progress(range(0, len(examples), size), "scoring")
+        logits = [model(model.collate(examples[i : i + size])) for i in starts]
         model.to(idle_device)
         scores = label_score(torch.cat(logits), label, args.reward_as_probability)
         if not scores.isfinite().all():

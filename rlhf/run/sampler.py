@@ -7,6 +7,7 @@ from rlhf.batch import Example, Sequence
 from rlhf.data import Data, Prompt
 from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
+from rlhf.messages import progress
 from rlhf.model import Policy
 from rlhf.run.distributed import spread
 
@@ -63,8 +64,9 @@ class PolicySampler:
         def work(own: range) -> list[Completion]:
             ids = [prompts[i].ids for i in own]
             seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in own]
-            size = self.args.sampling_batch_size
-            return generate(self.policy, self.tokenizer, ids, seeds, sampling, steer, None, size)
+            inputs = (self.policy, self.tokenizer, ids, seeds, sampling, steer)
+            with progress(None, "sampling", total=len(own)) as bar:
+                return generate(*inputs, None, self.args.sampling_batch_size, bar.update)
 
         completions = spread(work, len(prompts))
         return [Sample(p, c, tags=tags or {}) for p, c in zip(prompts, completions, strict=True)]

@@ -13,7 +13,8 @@ PPO |= {"missing_eos_penalty": 3}
 GRPO = {"group_size": 3, "ppo_epochs": 1, "cliprange": 1e-3, "beta": 5}
 ILQL = {"tau": 0.9, "gamma": 0.5, "cql_scale": 1, "awac_scale": 0.1, "beta": 1, "alpha": 0.9}
 ILQL |= {"steps_for_target_q_sync": 2, "two_qs": False, "reward_column": "other"}
-ILQL |= {"decode_beta": 30}
+ILQL |= {"decode_beta": 30, "lam": 0.9, "shared_q_head": True, "head_width": 7}
+ILQL |= {"freeze_model": True}
 CHANGES = {
     "orpo": {"beta": 5, "nll_on_prompt": False},
     "reward": {"margin": 2, "center": 1, "reward_input": "completion"},
