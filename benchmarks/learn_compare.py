@@ -1,5 +1,6 @@
 """Every algorithm on the sentiment task, with 960 scored samples each: reward against KL."""
 
+import json
 import math
 import tomllib
 from collections.abc import Callable
@@ -21,9 +22,12 @@ from benchmarks.sentiment import (
     mean,
     summary,
 )
+from rlhf.pretrained.source import write_json
 
 CLEAR_GAP = 3.0  # of reward, for two samples to make a pair
-CROWDED = {"ORPO β 2": (-55, -10)} | {f"ILQL β {beta}": (5, -13) for beta in (1, 2, 4)}  # labels
+CROWDED = {"ORPO β 2": (-20, -20), "ILQL β 3": (-8, 12), "ILQL β 6": (5, -13)}  # labels' offsets
+POINTS = common.ROOT / "docs/images/compare.json"
+ILQL_STARTER = common.ROOT / "recipes/ilql_starter.toml"
 Points = dict[str, list[Result]]  # a setting → its result for each seed
 
 RECIPE = tomllib.loads(STARTER.read_text(encoding="utf-8"))
@@ -108,12 +112,12 @@ def dpo(task: Task) -> Points:
     return {"": on_each_seed(task, "examples.train_dpo", "dpo", **flags)}
 
 
-def ilql(task: Task) -> Points:
-    """One seed, as its heads make it the slowest. A reward needs many updates to travel back."""
-    flags = OFFLINE | {"train_file": task.file("rewarded", scored_samples(task)), "batch_size": 16}
-    flags |= {"num_train_epochs": 3, "learning_rate": 5e-4, "two_qs": False, "seed": SEEDS[0]}
-    folder = task.train("train_ilql", "ilql", alpha=0.5, tau=0.7, gamma=1, **flags)
-    return {f"β {beta}": [task.measure(folder, beta)] for beta in (1, 2, 4)}
+def ilql(
+    task: Task, name: str = "ilql", betas: tuple[float, ...] = (3, 6, 9), **changes: Any
+) -> Points:
+    flags = {"config": ILQL_STARTER, "train_file": task.file("rewarded", scored_samples(task))}
+    folders = [task.train("train_ilql", f"{name}-{s}", seed=s, **flags | changes) for s in SEEDS]
+    return {f"β {beta}": [task.measure(folder, beta) for folder in folders] for beta in betas}
 
 
 def grpo(task: Task) -> Points:
@@ -138,16 +142,32 @@ METHODS: dict[str, Callable[[Task], Points]] = {
 }
 
 
-def draw(points: dict[str, Points]) -> None:
+def record(points: dict[str, Points]) -> dict[str, dict[str, Result]]:
+    """Put these means among the picture's points, so that one method can be run again alone."""
+    recorded = json.loads(POINTS.read_text(encoding="utf-8"))
+    for method, settings in points.items():
+        recorded[method] = {
+            setting: {
+                "reward": round(mean(results, "reward"), 2),
+                "stderr": round(mean(results, "stderr") / len(results) ** 0.5, 2),
+                "kl": round(mean(results, "kl"), 2),
+            }
+            for setting, results in settings.items()
+        }
+    write_json(POINTS, recorded)
+    return recorded
+
+
+def draw(means: dict[str, dict[str, Result]]) -> None:
     figure, axis = common.figure(1)
     figure.set_size_inches(7, 3.8)
-    for i, (method, settings) in enumerate(points.items()):
+    for i, (method, settings) in enumerate(means.items()):
         colour = f"C{i}"
-        kls, rewards = ([mean(x, name) for x in settings.values()] for name in ("kl", "reward"))
-        axis.plot(kls, rewards, "o-", color=colour, linewidth=1)
-        for (setting, results), kl, reward in zip(settings.items(), kls, rewards, strict=True):
-            error = mean(results, "stderr") / len(results) ** 0.5
-            axis.errorbar(kl, reward, error, color=colour, linewidth=1)
+        kls, rewards, errors = (
+            [x[k] for x in settings.values()] for k in ("kl", "reward", "stderr")
+        )
+        axis.errorbar(kls, rewards, errors, fmt="o-", color=colour, linewidth=1)
+        for setting, kl, reward in zip(settings, kls, rewards, strict=True):
             label = "the start" if setting == "n 1" else f"{method} {setting}".replace("n n ", "")
             offset = CROWDED.get(label, (7, -3))
             axis.annotate(label, (kl, reward), offset, textcoords="offset points", color=colour)
@@ -159,7 +179,9 @@ def draw(points: dict[str, Points]) -> None:
 
 def main() -> None:
     parser = common.options(__doc__, "imdb")
-    parser.add_argument("--only", nargs="+", choices=METHODS, help="run these, and draw nothing")
+    parser.add_argument(
+        "--only", nargs="+", choices=METHODS, help="run these, and keep the others' points"
+    )
     args = parser.parse_args()
     task = Task(args.imdb, args.work)
     points = {method: METHODS[method](task) for method in args.only or METHODS}
@@ -173,8 +195,7 @@ def main() -> None:
         names = ("rewards/accuracies", "log_odds_chosen", "logps/chosen", "logps/rejected")
         rows = [[k, *(each(x, f"eval/{n}", 3) for n in names)] for k, x in points["ORPO"].items()]
         common.table(["ORPO on held-out pairs", *names], rows)
-    if not args.only:
-        draw(points)
+    draw(record(points))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,40 @@
+"""ILQL's starter recipe on the sentiment task, and the same without each of its two changes."""
+
+import itertools
+import statistics
+from typing import Any
+
+from benchmarks import common
+from benchmarks.learn_compare import ilql
+from benchmarks.sentiment import KL_COEF, Task, each, mean
+
+# Each has the strengths of steering that suit the size of its values.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "the starter": {},
+    "one-step targets": {"name": "ilql-one-step", "betas": (6, 24), "lam": 0},
+    "a table for Q": {"name": "ilql-table", "betas": (0.5, 2), "shared_q_head": False},
+}
+
+
+def variety(samples: Any) -> float:
+    """The share of the samples' word pairs that are distinct."""
+    pairs = [pair for text in samples for pair in itertools.pairwise(text.split())]
+    return len(set(pairs)) / len(pairs)
+
+
+def main() -> None:
+    args = common.options(__doc__, "imdb").parse_args()
+    task = Task(args.imdb, args.work)
+    common.table(["", "reward", "standard error", "KL", "objective", "by seed", "variety"], [])
+    for variant, changes in VARIANTS.items():
+        for setting, results in ilql(task, **changes).items():
+            for result in results:
+                result["objective"] = result["reward"] - KL_COEF * result["kl"]
+            reward, stderr, kl = (mean(results, name) for name in ("reward", "stderr", "kl"))
+            cells = [reward, stderr / len(results) ** 0.5, kl, mean(results, "objective")]
+            varied = statistics.fmean(variety(result["samples"]) for result in results)
+            common.row([f"{variant}, {setting}", *cells, each(results, "objective"), varied])
+
+
+if __name__ == "__main__":
+    main()
