@@ -5,7 +5,8 @@
     python sample.py --model_name_or_path FOLDER --prompts_file IN.jsonl --output_file OUT.jsonl
 
 With --reward_fn or --reward_model_name_or_path it scores each answer, and --best_of N keeps the
-best of N: the baseline that a trained model should be held against.
+best of N: the baseline that a trained model should be held against. --num_samples N
+writes all N instead and, for a reward of 0 or 1, prints pass@k.
 
 An ILQL result is steered by its heads, as strongly as --decode_beta says.
 """
@@ -18,6 +19,7 @@ from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -29,7 +31,7 @@ from rlhf.messages import UserError, notice
 from rlhf.pretrained import load_ilql_heads, load_policy
 from rlhf.pretrained.save import stop_at
 from rlhf.run import Reward, Sample, launch
-from rlhf.run.metrics import reward_summary
+from rlhf.run.metrics import pass_at_k, reward_summary, standard_error
 from rlhf.run.sampler import sampling_of
 
 
@@ -45,6 +47,7 @@ class Args(InferenceFlags):
     max_length: int | None = None
     _: KW_ONLY
     best_of: int = flag(1, "sample so many answers to a prompt, and keep the best", at_least=1)
+    num_samples: int = flag(1, "write so many answers to each prompt, with its columns", at_least=1)
 
     def check(self) -> None:
         super().check()
@@ -57,9 +60,11 @@ class Args(InferenceFlags):
             raise UserError(
                 "--best_of needs a reward. Add --reward_fn or --reward_model_name_or_path."
             )
-        if self.best_of > 1 and (self.temperature == 0 or self.top_k == 1):
+        if self.num_samples > 1 and (self.best_of > 1 or not self.prompts_file):
+            raise UserError("--num_samples needs --prompts_file, and does not go with --best_of.")
+        if self.best_of * self.num_samples > 1 and (self.temperature == 0 or self.top_k == 1):
             raise UserError(
-                "greedy samples are all the same, so --best_of has no choice. "
+                "greedy samples are all the same, so one is enough. "
                 "Keep --temperature above 0, and drop --top_k 1."
             )
 
@@ -93,8 +98,8 @@ def main(args: Args) -> None:
     def complete(
         batch: list[Prompt], first: int, on_text: Callable[[str], None] | None = None
     ) -> list[Sample]:
-        """The best of `best_of` scored samples for each prompt."""
-        n, size = args.best_of, args.sampling_batch_size
+        """For each prompt, `num_samples` scored samples, or the best of `best_of`."""
+        n, size = args.best_of * args.num_samples, args.sampling_batch_size
         repeated = [prompt for prompt in batch for _ in range(n)]
         draws = [[], *([k] for k in range(1, n))]  # the first is the sample that n = 1 gives
         seeds = [[args.seed, 0, first + i, *draw] for i in range(len(batch)) for draw in draws]
@@ -103,8 +108,7 @@ def main(args: Args) -> None:
         samples = list(map(Sample, repeated, completions))
         for sample, score in zip(samples, reward(samples), strict=True):
             sample.reward = score
-        groups = [samples[start : start + n] for start in range(0, len(samples), n)]
-        return [max(group, key=lambda sample: sample.reward) for group in groups]
+        return [max(g, key=lambda sample: sample.reward) for g in groups(samples, args.best_of)]
 
     if prompts:
         report_reward(write_completions(args, prompts, complete), args)
@@ -126,6 +130,10 @@ def main(args: Args) -> None:
             turns.append({"role": "assistant", "content": sample.completion.text.strip()})
 
 
+def groups(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 def typed_lines() -> Iterator[str]:
     while True:
         try:
@@ -140,17 +148,21 @@ def write_completions(
     args: Args, prompts: list[Prompt], complete: Callable[..., list[Sample]]
 ) -> list[Sample]:
     # Several batches at a time, so that a finished sample's place goes to a waiting prompt.
-    path, size = args.output_file, math.ceil(8 * args.sampling_batch_size / args.best_of)
-    if path:
+    size = math.ceil(8 * args.sampling_batch_size / (args.best_of * args.num_samples))
+    if path := args.output_file:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-    samples = []
+    samples: list[Sample] = []
     with open(path, "w", encoding="utf-8") if path else nullcontext(sys.stdout) as file:
         for start in tqdm(range(0, len(prompts), size), unit="chunk", disable=not path):
             for s in complete(prompts[start : start + size], start):
                 row = {"prompt": s.prompt.turns[-1]["content"], "completion": s.completion.text}
                 row |= {"reward": s.reward} if args.has_reward else {}
                 row |= {"reward_parts": s.reward_parts} if s.reward_parts else {}
-                print(json.dumps(row, ensure_ascii=False), file=file, flush=True)
+                if args.is_chosen("num_samples"):
+                    row["row"] = len(samples) // args.num_samples + 1
+                    row["ended"] = s.completion.ended
+                    row["columns"] = s.prompt.own_columns | s.prompt.columns
+                print(json.dumps(row, ensure_ascii=False, default=str), file=file, flush=True)
                 samples.append(s)
     return samples
 
@@ -165,6 +177,12 @@ def report_reward(samples: list[Sample], args: Args) -> None:
     if args.best_of > 1:
         text += f", best of {args.best_of}"
     text += "".join(f"; {name} {x:.4g}" for name, x in summary.items() if "/" in name)
+    if (n := args.num_samples) > 1 and all(sample.reward in (0, 1) for sample in samples):
+        by_prompt = groups(samples, n)
+        for k in sorted({n, *(2**i for i in range(n.bit_length()))}):
+            chances = [pass_at_k(n, sum(s.reward == 1 for s in group), k) for group in by_prompt]
+            error = standard_error(chances, [group[0].prompt for group in by_prompt])
+            text += f"\npass@{k} {sum(chances) / len(chances):.3f} ± {error:.3f}"
     print(text, file=sys.stdout if args.output_file else sys.stderr)  # apart from printed answers
 
 

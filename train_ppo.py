@@ -61,12 +61,17 @@ class Args(RolloutFlags):
     target_kl: float = flag(0.1, "early stop: a token's KL from the old policy", above=0)
     reward_baseline: float = flag(0.0, "subtracted from every score")
     missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
+    group_size: int = flag(1, "answers to each prompt, which they compute only once", at_least=1)
 
     per_device_train_batch_size: int = 8
     max_steps: int | None = 200
     learning_rate: float = 1.5e-5
     save_steps: int = 50
     has_grad_scaler = True
+
+    @property
+    def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
+        return self.batch_size * self.group_size
 
 
 def read_tokens(
@@ -104,7 +109,8 @@ def main(args: Args) -> None:
         evaluate(run, sampler, reward)
     for step in run.steps():
         # Sample.
-        samples = sampler(data.prompts(step), step)
+        prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
+        samples = sampler(prompts, step)
         rollouts = [sample.as_example() for sample in samples]
         run.lap("sampling")
 
@@ -170,7 +176,7 @@ def main(args: Args) -> None:
         totals |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
         totals["ppo/val/var_explained"] = buffer.explained_variance(value_error)
-        kl.update(totals["objective/kl"], args.batch_size)
+        kl.update(totals.get("objective/kl", 0), len(rollouts))
         schedule.step()
 
         run.log(totals)

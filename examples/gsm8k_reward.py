@@ -1,6 +1,6 @@
 """A reward function that checks GSM8K-style answers, whose last line is `#### NUMBER`.
 
-python train_ppo.py --model_name_or_path MODEL --train_file GSM8K.jsonl --template_name chatml \\
+python train_ppo.py --model_name_or_path MODEL --train_file GSM8K.jsonl --template_name model \\
     --reward_fn examples/gsm8k_reward.py:correct
 """
 

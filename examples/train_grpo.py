@@ -44,6 +44,7 @@ class Args(RolloutFlags):
     ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
     beta: float = flag(0.04, "the weight of the KL from the reference", at_least=0)
+    missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
 
     per_device_train_batch_size: int = 8
     max_steps: int | None = 200
@@ -69,7 +70,7 @@ def main(args: Args) -> None:
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
     # No dropout, so that π / π_old is exactly 1 at the first update.
     policy = load_policy(args, data.tokenizer, lora_dropout=False)
-    reference = Reference(policy)
+    reference = Reference(policy) if args.beta else None
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
     model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
@@ -95,16 +96,18 @@ def main(args: Args) -> None:
 
         # Score each answer, and each of its tokens.
         scores = torch.tensor(reward(samples))  # [rollouts]
-        ref_logp = logp_under(reference, policy, rollouts, args)  # [N]
+        unfinished = torch.tensor([not sample.completion.ended for sample in samples])
+        scores -= args.missing_eos_penalty * unfinished
+        ref_logp = logp_under(reference, policy, rollouts, args) if reference else None  # [N]
         logp = None if one_update else logp_under(policy, policy, rollouts, args)
         run.lap("scoring")
 
         # How good was each token?
-        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts])
+        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts], dtype=torch.long)
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
         advantages = relative.repeat_interleave(lengths)
         buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
-        kl = None if logp is None else logp - ref_logp
+        kl = None if logp is None or ref_logp is None else logp - ref_logp
         run.log_rollouts(samples, scores, group_size=args.group_size, advantage=advantages, kl=kl)
 
         # Several passes over the rollouts, with an update for each minibatch.
@@ -121,15 +124,16 @@ def main(args: Args) -> None:
                     new_logp = model(batch, args.temperature).logp
                     if one_update:
                         old.logp = new_logp.detach()
-                        metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
-                    policy_loss, policy_stats = ppo_policy_loss(
+                    loss, policy_stats = ppo_policy_loss(
                         new_logp, old.logp, old.advantages, n_tokens, cliprange=args.cliprange
                     )
-                    log_ratio = old.ref_logp - new_logp
-                    kl = log_ratio.exp() - log_ratio - 1  # [N]
-                    loss = policy_loss + args.beta * kl.sum() / n_tokens
+                    if reference:
+                        log_ratio = old.ref_logp - new_logp
+                        loss = loss + args.beta * (log_ratio.exp() - log_ratio - 1).sum() / n_tokens
                     scaler.scale(loss * world_size()).backward()
                     metrics.add(policy_stats | {"loss": loss})
+                    if reference and one_update:
+                        metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
                 totals = metrics.total()
 
                 scaler.unscale_(optimizer)
@@ -143,7 +147,7 @@ def main(args: Args) -> None:
                 updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
         run.lap("updates")
 
-        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp)
+        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp, len(advantages))
         totals |= {"lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 

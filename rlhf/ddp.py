@@ -136,6 +136,8 @@ def per_token(
     compute: Callable[[Batch], list[Tensor]],
 ) -> Tensor:
     """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
+    if not examples:
+        return torch.stack(compute(model.collate([]))).cpu()
     index = {example: i for i, example in enumerate(examples)}
     own: dict[int, np.ndarray] = {}
     for batch in micro_batches(model, examples, max_tokens):

@@ -198,3 +198,17 @@ class Reference:
     @torch.no_grad()
     def __call__(self, batch: Batch, temperature: float = 1.0, **options: bool) -> Any:
         return torch.func.functional_call(self.policy, self.weights, (batch, temperature), options)
+
+    @torch.no_grad()
+    def update(self, alpha: float) -> None:
+        """Move a share `alpha` of the way to the policy: a moving average, or at 1 a reset."""
+        for name, old in self.weights.items():
+            new = self.policy.get_parameter(name)
+            # From now on keep full precision, or small moves would be rounded away.
+            self.weights[name] = old.to(new.dtype).lerp_(new, alpha)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weights
+
+    def load_state_dict(self, weights: dict[str, Tensor]) -> None:
+        self.weights = {name: weights[name].to(old.device) for name, old in self.weights.items()}

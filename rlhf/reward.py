@@ -70,14 +70,20 @@ def label_score(logits: Tensor, label: int, as_probability: bool) -> Tensor:
 
 
 def call_reward_fn(
-    fn: Callable[..., Any], prompts: list[str], completions: list[str], columns: dict[str, list]
-) -> list[float]:
-    signature = inspect.signature(fn)
+    fn: Callable[..., Any],
+    prompts: list[str],
+    completions: list[str],
+    columns: dict[str, list],
+    *,
+    may_abstain: bool = False,  # whether None may stand for a score, as another reward will judge
+) -> list[Any]:
+    """Call a user's function with the arguments that it names, and check what it returns."""
+    signature, given = inspect.signature(fn), {"prompts": prompts, "completions": completions}
     called = f"the reward function {getattr(fn, '__name__', type(fn).__name__)}"
-    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        columns = {name: column for name, column in columns.items() if name in signature.parameters}
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    given = {k: x for k, x in (columns | given).items() if takes_all or k in signature.parameters}
     try:
-        call = signature.bind(prompts=prompts, completions=completions, **columns)
+        call = signature.bind(**given)
     except TypeError as error:
         raise UserError(
             f"cannot call {called}: {error}. Write it as "
@@ -86,12 +92,12 @@ def call_reward_fn(
     result = fn(*call.args, **call.kwargs)
     ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
     try:
-        scores = [float(score) for score in result] if ordered else []
+        scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []
     except (TypeError, ValueError):
         scores = []
-    if len(scores) != len(prompts) or not all(map(math.isfinite, scores)):
+    if len(scores) != len(prompts) or not all(x is None or math.isfinite(x) for x in scores):
         raise UserError(
-            f"{called} returned {result!r:.200} for {len(prompts)} completions. "
-            "It must return a list with one finite number for each."
+            f"{called} returned {result!r:.200} for {len(prompts)} completions. It must return a "
+            "list with one finite number for each, or None for those that another reward judges."
         )
     return scores

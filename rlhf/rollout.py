@@ -53,16 +53,20 @@ def kl_and_entropy(logp: Tensor, ref_logp: Tensor, n_rollouts: int) -> dict[str,
     }
 
 
-def rollout_stats(scores: Tensor, logp: Tensor | None, ref_logp: Tensor) -> dict[str, float]:
-    """A step's rollouts in figures. Without `logp`, the KL and the entropy are left out."""
-    n = len(scores)
-    of_policy = {} if logp is None else kl_and_entropy(logp, ref_logp, n)
+def rollout_stats(
+    scores: Tensor, logp: Tensor | None, ref_logp: Tensor | None, n_tokens: int = 0
+) -> dict[str, float]:
+    """A step's rollouts in figures. The KL and the entropy need both log-probs."""
+    n, n_tokens = len(scores), n_tokens if ref_logp is None else len(ref_logp)
+    if not n:
+        return {"tokens": 0}
+    of_policy = {} if logp is None or ref_logp is None else kl_and_entropy(logp, ref_logp, n)
     return {
         "env/reward_mean": scores.mean().item(),
         "env/reward_std": scores.std().item() if n > 1 else 0.0,
         **{name: x.item() for name, x in of_policy.items()},
-        "response_length": len(ref_logp) / n,
-        "tokens": len(ref_logp),
+        "response_length": n_tokens / n,
+        "tokens": n_tokens,
     }
 
 

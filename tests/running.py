@@ -4,6 +4,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import socket
 import sys
@@ -80,6 +81,16 @@ def edited(script, folder, *edits):
     return copy
 
 
+def manual_edits(heading):
+    """The diff under this heading of docs/extending.md, as an (old, new) for each hunk."""
+    manual = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
+    diff = re.search(rf"# {heading}.*?```diff\n(.*?)```", manual, re.DOTALL)[1]
+    return [
+        ["".join(x[1:] + "\n" for x in hunk.splitlines() if x[0] in f"{sign} ") for sign in "-+"]
+        for hunk in diff.split("\n\n")
+    ]
+
+
 def call(script, argv):
     module = module_of(script)
     module.main(parse(module.Args, [str(word) for word in argv], demo=kind_of(script)))
@@ -149,8 +160,10 @@ def steps(folder):
     return [row for row in read_log(folder) if "step_time" in row]
 
 
-def timeless(folder):
-    return [{k: x for k, x in row.items() if "time" not in k} for row in read_log(folder)]
+def timeless(folder, old=False):
+    """`old` also leaves out the metrics of rollouts, which first-release scripts do not log."""
+    dropped = re.compile("time|cut_off|tied_groups" if old else "time")
+    return [{k: x for k, x in row.items() if not dropped.search(k)} for row in read_log(folder)]
 
 
 def weights(folder):
@@ -166,6 +179,6 @@ def rollouts(folder):
 def assert_identical(folder, other, old=False):
     """The same weights and logs, to the last bit. `old`: a script that logs no rollouts ran."""
     torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
-    assert timeless(folder) == timeless(other)
+    assert timeless(folder, old) == timeless(other, old)
     assert read_log(folder, "samples") == read_log(other, "samples")
     assert old or rollouts(folder) == rollouts(other)

@@ -3,15 +3,15 @@
     python -m rlhf.check SCRIPT.py [flags]
 
 This trains a tiny model for a few steps on one rank, and again on two ranks, with small
-micro-batches, and stopped and resumed. It says which runs differ, and the likely cause. The flags
-go to the script. It cannot tell whether the loss is the one that you meant.
+micro-batches, and stopped and resumed. It says which runs differ, with the likely cause, and which
+lines never ran. The flags go to the script. It cannot tell whether the loss is the one you meant.
 """
 
+import ast
 import json
 import math
 import multiprocessing
 import os
-import random
 import re
 import runpy
 import signal
@@ -19,21 +19,20 @@ import socket
 import sys
 import tempfile
 import time
+import tokenize
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
+from rlhf.check.inputs import SETTINGS, make_inputs
 from rlhf.flags import TrainingFlags
-from rlhf.flags.parser import declared
+from rlhf.flags.parser import declared as declared
 from rlhf.messages import UserError
 from rlhf.run import Run
 
-# Eleven rows in steps of five, or five rollouts in twos, leave one rank with nothing at times.
-SETTINGS = {"batch_size": 5, "mini_batch_size": 2, "max_steps": 4, "learning_rate": 3e-4}
-SETTINGS |= {"max_train_samples": 11, "validation_split_percentage": 20, "num_eval_prompts": 3}
-SETTINGS |= {"max_new_tokens": 6, "warmup_steps": 0}
 STOP_AFTER, TIMEOUT = 2, 120  # steps, and seconds
 SLOW_IMPORTS = ["rlhf.run", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 SMALL = ["--micro_batch_tokens", "1"]
@@ -48,44 +47,6 @@ CAUSES = {
     "(a Reference) made after run.keep has restored later ones",
 }
 RANDOM = "random numbers that are not a function of --seed and the step: a plain repeat differs too"
-
-
-def make_inputs(flags: type, folder: Path) -> Path:
-    """Write tiny models and data. Returns a config file that names them."""
-    import transformers as hf
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    hf.logging.disable_progress_bar()
-    alphabet = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    shape |= {"num_attention_heads": 4, "vocab_size": len(alphabet), "num_labels": 1}
-    config = hf.LlamaConfig(**shape, initializer_range=0.1, eos_token_id=0, pad_token_id=0)
-
-    rng = random.Random(0)
-    words = "the cat dog sat ran on a good bad red mat".split()
-    with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
-        for _ in range(15):
-            texts = [" " + " ".join(rng.sample(words, rng.randint(1, 7))) for _ in range(3)]
-            row = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
-            print(json.dumps(row), file=file)
-
-    settings: dict[str, Any] = SETTINGS | {"torch_dtype": "float32", "device": "cpu"}
-    settings |= {"train_file": str(file.name), "cache_dir": str(folder)}
-    known = declared(flags)
-    names = ["model_name_or_path", *(name for name in known if known[name][1].get("model"))]
-    for seed, name in enumerate(names):
-        torch.manual_seed(seed)
-        kind = hf.LlamaForSequenceClassification if "reward" in name else hf.LlamaForCausalLM
-        settings[name] = str(folder / name)
-        kind(config).save_pretrained(settings[name])
-        tokenizer.save_pretrained(settings[name])
-    lines = [f"{name} = {json.dumps(x)}\n" for name, x in settings.items() if name in known]
-    (folder / "tiny.toml").write_text("".join(lines), encoding="utf-8")
-    return folder / "tiny.toml"
 
 
 def as_rank(argv: list[str], environment: dict[str, str], log: Path, stop: bool) -> None:
@@ -103,8 +64,37 @@ def as_rank(argv: list[str], environment: dict[str, str], log: Path, stop: bool)
                 signal.raise_signal(signal.SIGINT)
 
         Run.log = log_and_stop  # type: ignore[method-assign]
+    ran = set()
+
+    def trace(frame: FrameType, *_: Any) -> Any:
+        if frame.f_code.co_filename != argv[0]:
+            return None
+        ran.add(frame.f_lineno)
+        return trace
+
     sys.argv = argv
-    runpy.run_path(argv[0], run_name="__main__")
+    sys.settrace(trace)
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    finally:
+        with log.with_suffix(".lines").open("a", encoding="utf-8") as file:
+            print(*ran, file=file)
+
+
+def lines_not_run(script: str, folder: Path) -> list[str]:
+    """The first line of each statement that no rank reached in any run."""
+    ran = {int(n) for path in folder.glob("*.lines") for n in path.read_bytes().split()}
+    with tokenize.open(script) as file:
+        source = file.read()
+    missed = []
+    for node in ast.walk(ast.parse(source)):
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if not isinstance(node, ast.stmt) or is_docstring:
+            continue
+        if ran.isdisjoint(range(node.lineno, (node.end_lineno or 0) + 1)):
+            missed.append(node.lineno)
+    lines = source.split("\n")
+    return [f"{number:>6}  {lines[number - 1].strip()}" for number in sorted(set(missed))]
 
 
 def train(argv: list[str], output: Path, ranks: int = 1, stop: bool = False) -> str | None:
@@ -199,6 +189,9 @@ def check(script: str, flags: list[str], folder: Path) -> bool:
     for name, fault in faults.items():
         cause = RANDOM if is_random else CAUSES[name]
         print(f"{name}: DIFFERS: {fault}\n    likely cause: {cause}" if fault else f"{name}: same")
+    if missed := lines_not_run(script, folder):
+        print("These lines never ran, so they are not checked. Flags may bring them into play:")
+        print("\n".join(missed))
     return not any(faults.values())
 
 

@@ -15,7 +15,7 @@ from rlhf.batch import Example
 from rlhf.data import sources
 from rlhf.data.layouts import Columns, Skip
 from rlhf.data.preview import preview
-from rlhf.data.prompts import read_prompts
+from rlhf.data.prompts import read_prompts, say_how_strings_are_read
 from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import fit_lengths, make_encoder, native_form, template_kwargs
 from rlhf.data.store import Job, Report, Store
@@ -32,9 +32,9 @@ Kind = Literal["answers", "pairs", "rewarded", "prompts", "reward_pairs"]
 FEW_PROMPTS = 16
 
 
-@functools.lru_cache(maxsize=2)
-def shuffled(n: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(n)  # numpy keeps this stream fixed
+@functools.lru_cache(maxsize=8)
+def shuffled(n: int, *seed: int) -> np.ndarray:
+    return np.random.RandomState(seed).permutation(n)  # numpy keeps this stream fixed
 
 
 @dataclass
@@ -72,8 +72,10 @@ class Data:
 
     @property
     def total_steps(self) -> int:
+        if self.args.max_steps is not None:
+            return self.args.max_steps
         per_epoch = math.ceil(len(self.train) / self.args.batch_size)
-        return self.args.max_steps or math.ceil(self.args.num_train_epochs * per_epoch)
+        return math.ceil(self.args.num_train_epochs * per_epoch)
 
     @property
     def fingerprint(self) -> str:
@@ -90,11 +92,14 @@ class Data:
         order = shuffled(len(self.train), self.args.seed, epoch)[index * size : (index + 1) * size]
         return [self.train_store[i].example for i in self.train[order]]
 
-    def prompts(self, step: int) -> list[Prompt]:
-        """A step's prompts. There are always `batch_size` of them: one epoch runs into the next."""
+    def prompts(self, step: int, draw: int = 0) -> list[Prompt]:
+        """A step's prompts. There are always `batch_size` of them: one epoch runs into the next.
+
+        For more prompts within a step, count `draw` up. Each has a shuffled order of its own.
+        """
         size, n = self.args.batch_size, len(self.train)
-        draws = range((step - 1) * size, step * size)
-        order = [shuffled(n, self.args.seed, draw // n)[draw % n] for draw in draws]
+        places, stream = range((step - 1) * size, step * size), [draw] if draw else []
+        order = [shuffled(n, self.args.seed, i // n, *stream)[i % n] for i in places]
         return [self.encoder.as_prompt(self.train_store[i]) for i in self.train[order]]
 
     def held_out(self) -> list[Example]:
@@ -211,7 +216,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     else:
         train, held = hold_out(store, args.validation_split_percentage, args.seed)
     train, held = train[: args.max_train_samples], held[: args.max_eval_samples]
-    say(f"examples: {len(train)} to train on, {len(held)} held out")
+    say(f"examples: {0 if args.max_steps == 0 else len(train)} to train on, {len(held)} held out")
     if args.preview:
         raise SystemExit(0)
 
@@ -237,17 +242,17 @@ def advise(args: TrainingFlags, kind: Kind, report: Report, tokenizer: Any) -> N
             f"most rows are cut: {report.cut} of {report.used} lose text to --{flag} "
             f"{getattr(args, flag)}. Raise it, or see what is left with --preview."
         )
-    if args.template_name == "auto" and tokenizer.chat_template and report.strings > most:
-        notice(
-            "the model has a chat template, but string prompts reach it bare, as typed. "
-            "--template_name model applies the template to them."
-        )
-    elif args.template_name in ("auto", "none") and kind != "prompts" and report.glued > most:
+    if report.strings:
+        say_how_strings_are_read(args.template_name not in ("auto", "none"), tokenizer)
+    if args.template_name in ("auto", "none") and kind != "prompts" and report.glued > most:
         notice("prompts and answers are joined as typed, with no space. See --template_name.")
 
 
 def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sources.Rows | None]:
     name, held, known = args.train_file or args.dataset_name or "", None, columns.is_known
+    if not name:  # a run of no steps needs only held-out rows
+        rows = sources.from_files(args.validation_file or "", known, True, args.encoding)
+        return rows, rows
     if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
         config = args.dataset_config_name
         rows, held = sources.from_dataset(name, config, args.cache_dir, known, args.encoding)

@@ -25,8 +25,8 @@ from rlhf.data.turns import (
 )
 from rlhf.messages import UserError
 
-# A reward function receives every column but those of ASKING, and those of KNOWN in lower case.
-# Checkpoints hold a digest of what it receives, so these two sets must not change.
+# A record's `columns` are all but those of ASKING, with the names of KNOWN in lower case.
+# Checkpoints hold a digest of them, so these two sets must not change.
 ASKING = {*SPELLINGS["messages"], *"prompt question query instruction input".split()}
 ASKING |= {"system", "tools", "history"}
 KNOWN = {*ASKING, *"completion response answer output chosen rejected text reward".split()}
@@ -45,6 +45,7 @@ class Record:
     n_prompt: int = 0  # the turns that the row gives as one prompt; 0 in a plain conversation
     unused: list[str] = field(default_factory=list)  # columns that hold something and were not read
     excluded_by: str = ""  # the column that marks the row as not for training
+    own_columns: dict[str, Any] = field(default_factory=dict)  # those that `columns` leaves out
 
     @property
     def is_conversation(self) -> bool:
@@ -219,6 +220,7 @@ def recognise(columns: dict[str, Any]) -> Record:
     add_extras(record, row)
     own = ASKING | ({"text"} if record.form == "text" else set()) | {"prompts", "completions", ""}
     record.columns = {name: value for name, value in columns.items() if name not in own}
+    record.own_columns = {name: value for name, value in columns.items() if name and name in own}
     return record
 
 

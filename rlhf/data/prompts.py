@@ -1,6 +1,7 @@
 """Prompts that are not training data: those of an evaluation, of `sample.py`, or of a chat."""
 
 from collections import Counter
+from typing import Any
 
 from rlhf.data import sources
 from rlhf.data.cuts import Item
@@ -27,6 +28,17 @@ def prompt_encoder(args: ModelFlags) -> Encoder:
     if args.template_name == "auto":
         encoder.wrap_strings = usage.get("chat", bool(tokenizer.chat_template))
     return encoder
+
+
+def say_how_strings_are_read(wrapped: bool, tokenizer: Any) -> None:
+    """Training and `sample.py` differ by default, and a baseline must see the same prompts."""
+    if wrapped:
+        notice("string prompts go through the chat template, unlike with --template_name none")
+    elif tokenizer.chat_template:
+        notice(
+            "the model has a chat template, but string prompts reach it bare, as typed. "
+            "--template_name model applies the template to them."
+        )
 
 
 def reported(items: list[Item], encoder: Encoder) -> list[Prompt]:
@@ -59,4 +71,6 @@ def read_prompts(
             raise UserError(f"{place} gives no prompt: {reason}. Mend it or remove it.") from None
     if not items:
         raise UserError(f"{spec} is empty. Give a file with prompts.")
+    if any(item.record.form == "strings" for item in items):
+        say_how_strings_are_read(encoder.wrap_strings, encoder.chat.tokenizer)
     return reported(items, encoder)

@@ -114,6 +114,8 @@ class Job:
             for item in items:
                 sequences, rewards = item.example.sequences, item.example.rewards
                 brief = [[s.ids, list(map(int, s.is_answer)), s.continues] for s in sequences]
+                if not self.has_reward_fn:  # only that reads them, and they repeat the text
+                    item.record.own_columns = {}
                 line = json.dumps(
                     [brief, rewards, vars(item.record)], default=str, separators=(",", ":")
                 )

@@ -25,6 +25,8 @@ class Prompt:
     prefill: str = ""  # the start of the answer, with which `ids` end
     tools: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    own_columns: dict[str, Any] = field(default_factory=dict)  # such as `question` and `system`
+    on_request: dict[str, Any] = field(default_factory=dict)  # for a reward function that names it
 
 
 def check_pair(record: Record) -> None:
@@ -183,7 +185,7 @@ class Encoder:
         """From an item of `prompts`, whose record has the row's own answer in `pair`."""
         ids, record = item.example.sequences[0].ids, item.record
         text = self.typed.tokenizer.decode(ids, skip_special_tokens=True)
-        prompt = Prompt(ids, text, record.turns, record.columns)
+        prompt = Prompt(ids, text, record.turns, record.columns, own_columns=record.own_columns)
         for answer in record.pair:
             prompt.prefill = answer.get("prefill", "")
             prompt.reference = answer["content"] or (None if prompt.prefill else "")

@@ -55,7 +55,7 @@ class Flags:
     def is_chosen(self, name: str) -> bool:
         """Whether a flag was given, passed to the constructor, or has a script's own default."""
         ours = (group for group in type(self).__mro__ if group.__module__ == __name__)
-        stock = next(flags for group in ours if hasattr(flags := group(), name))
+        stock = next((flags for group in ours if hasattr(flags := group(), name)), type(self))
         return name in self.given or getattr(self, name) != getattr(stock, name)
 
     def exclusive(self, *names: str) -> None:
@@ -177,7 +177,8 @@ class DataFlags(Flags):
     def check(self) -> None:
         super().check()
         self.exclusive("dataset_name", "train_file")
-        if not self.dataset_name and not self.train_file:
+        only_evaluates = getattr(self, "max_steps", None) == 0 and self.validation_file
+        if not (self.dataset_name or self.train_file or only_evaluates):
             raise UserError("no data. Give --train_file or --dataset_name, or --config with one of "
                             "recipes/.")
 
@@ -192,7 +193,8 @@ class OptimizerFlags(Flags):
     gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, may_change=True)
     micro_batch_tokens: int = flag(4096, "tokens in one forward pass: changes memory, never the "
                                    "result", at_least=1, may_change=True)
-    max_steps: int | None = flag(None, "wins over --num_train_epochs", at_least=1, may_change=True)
+    max_steps: int | None = flag(None, "wins over --num_train_epochs; 0: only evaluate",
+                                 at_least=0, may_change=True)
     num_train_epochs: float = flag(1.0, "passes over the data", above=0, may_change=True)
     learning_rate: float = flag(1e-5, "of AdamW", at_least=0)
     lr_scheduler_type: str = flag("constant", "after the warm-up",

@@ -24,6 +24,34 @@ DEMOS = Path(__file__).parent.parent / "demo"
 RETIRED = ["model_type", "device_map", "use_fast_tokenizer", "do_train", "do_eval"]
 RETIRED += ["overwrite_cache", "min_target_length", "optim"]
 PATH_NAMES = ("_path", "_file", "_dir", "_folder", "dataset_name")  # how such flags' names end
+# TRL's flags that have other names here. docs/migrating.md lists them too.
+TRL_FLAGS = {
+    "num_generations": "--group_size",
+    "num_iterations": "--ppo_epochs",
+    "num_ppo_epochs": "--ppo_epochs",
+    "epsilon": "--cliprange",
+    "kl_coef": "--init_kl_coef",
+    "max_completion_length": "--max_new_tokens",
+    "response_length": "--max_new_tokens",
+    "max_seq_length": "--max_length",
+    "reward_funcs": "--reward_fn",
+    "reward_model_path": "--reward_model_name_or_path",
+    "center_rewards_coefficient": "--center",
+    "bf16": "--torch_dtype bfloat16",
+    "fp16": "--torch_dtype float16",
+    "dtype": "--torch_dtype",
+    "lora_r": "--lora_rank",
+    "lora_target_modules": "--target_modules",
+    "lora_modules_to_save": "--modules_to_save",
+    "dataset_config": "--dataset_config_name",
+    "warmup_ratio": "--warmup_steps",
+    "eval_strategy": "--eval_steps",
+    "save_strategy": "--save_steps",
+    "per_device_eval_batch_size": "--micro_batch_tokens",
+    "resume_from_checkpoint": "--resume",
+    "deepspeed": "--shard_optimizer",
+}
+ALWAYS_ON = "packing padding_free use_liger_kernel completion_only_loss assistant_only_loss".split()
 BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -138,6 +166,15 @@ def build_parser(cls: type) -> Parser:
     return parser
 
 
+def advice(flag: str, known: list[str]) -> str:
+    if flag[2:] in ALWAYS_ON:
+        return "That is always on here, so drop it."
+    if ours := TRL_FLAGS.get(flag[2:]):
+        elsewhere = "" if ours.split()[0] in known else ", which this script does not take"
+        return f"That is TRL's, and ours is {ours}{elsewhere}."
+    return f"Did you mean {difflib.get_close_matches(flag, known, n=1, cutoff=0)[0]}?"
+
+
 def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:
     known, spelt = list(parser._option_string_actions), []
     for word in words:
@@ -145,8 +182,7 @@ def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:
         if name.startswith("--") and name[2:3].isalpha():
             name = "--" + name[2:].replace("-", "_")
             if name not in known:
-                nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-                raise UserError(f"unknown flag {name}. Did you mean {nearest}? See --help.")
+                raise UserError(f"unknown flag {name}. {advice(name, known)} See --help.")
         spelt.append(name + equals + value)
     return vars(parser.parse_args(spelt))
 
@@ -224,6 +260,8 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
         raise UserError(
             f"--optim {settings['optim']}: the optimizer is always AdamW. Drop the flag."
         )
+    if str(settings.get("do_train")).lower() in ("false", "0", "no"):
+        raise UserError("--do_train false: to evaluate and not train, give --max_steps 0.")
     for name in RETIRED:
         if settings.pop(name, False) is not False:
             notice(f"--{name} is accepted for old command lines and has no effect")

@@ -15,8 +15,9 @@ def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
 
 
 def mean_over_tokens(rows: list[dict[str, float]], name: str) -> float:
-    """From each row's mean over its own tokens."""
-    return sum(row[name] * row["tokens"] for row in rows) / sum(row["tokens"] for row in rows)
+    """From each row's mean over its own tokens. Of no rows, NaN."""
+    total = sum(row[name] * row["tokens"] for row in rows)
+    return total / sum(row["tokens"] for row in rows) if rows else math.nan
 
 
 def standard_error(scores: list[float], prompts: list[Prompt]) -> float:
@@ -34,6 +35,11 @@ def standard_error(scores: list[float], prompts: list[Prompt]) -> float:
     variance = sum(x * x for x in sums.values()) * len(sums) / max(len(sums) - 1, 1)
     plain = statistics.stdev(scores) / math.sqrt(len(scores))
     return max(math.sqrt(variance) / len(scores), plain)
+
+
+def pass_at_k(n: int, right: int, k: int) -> float:
+    """The chance of a right one among k of n samples (Chen et al. 2021, arXiv 2107.03374)."""
+    return 1 - math.comb(n - right, k) / math.comb(n, k)
 
 
 def reward_summary(samples: list[Sample], scores: list[float]) -> dict[str, float]:

@@ -1,7 +1,12 @@
 """The reward that the flags name: functions, a classifier or their sum, divided over the ranks."""
 
+import asyncio
+import copy
+import functools
 import inspect
-from collections.abc import Callable
+import re
+import threading
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +19,7 @@ from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import MODEL_PART, GenerativeFlags, InferenceFlags
 from rlhf.generate import Completion, trim_at_stop
-from rlhf.messages import UserError, progress
+from rlhf.messages import UserError, notice, progress
 from rlhf.pretrained import load_reward_model
 from rlhf.pretrained.source import Source, position_limit
 from rlhf.reward import call_reward_fn, label_score
@@ -24,6 +29,10 @@ from rlhf.run.sampler import Sample
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
 RewardArgs = GenerativeFlags | InferenceFlags
 RAW = "raw_completions"
+NOT_MESSAGES = (
+    "`prompts` and `completions` are lists of strings here, not of messages as in TRL. Use "
+    'completion for completion[0]["content"], and a parameter `messages` for the conversations.'
+)
 
 
 class Score(float):
@@ -34,7 +43,7 @@ class Score(float):
     def __sub__(self, other: Any) -> Any:
         if not isinstance(other, Score):
             return float(self) - other
-        parts = {name: x - other.parts[name] for name, x in self.parts.items()}
+        parts = {k: x - other.parts[k] for k, x in self.parts.items() if k in other.parts}
         return Score.of(float(self) - float(other), parts)
 
     @staticmethod
@@ -52,13 +61,14 @@ class Reward:
         self.args, self.tokenizer = args, data.tokenizer if data else tokenizer
         specs = args.reward_functions()
         functions = {name: load_function(spec, "--reward_fn") for name, spec in specs.items()}
-        self.wants_raw = any(map(wants_raw, functions.values()))
-        scorers = {name: function_scorer(function) for name, function in functions.items()}
+        self.wants_raw = any(RAW in inspect.signature(f).parameters for f in functions.values())
+        is_sum = len(args.weights_by_name()) > 1 or bool(args.reward_weights)
+        scorers = {name: function_scorer(f, is_sum) for name, f in functions.items()}
         if model := args.reward_model_name_or_path:
             resident = data is None or data.kind == "prompts"
             scorers[MODEL_PART] = classifier_scorer(args, model, resident)
         self.scorer = next(iter(scorers.values()), None)
-        if len(scorers) > 1 or args.reward_weights:
+        if is_sum:
             self.scorer = weighted_sum(scorers, args.weights_by_name())
 
     def __call__(self, samples: list[Sample]) -> list[Any]:
@@ -87,14 +97,22 @@ class Reward:
         return [float(x) if isinstance(x, Score) else x for x in scores]
 
     def with_raw(self, prompt: Prompt, completion: Completion | str) -> Prompt:
-        if not self.wants_raw:
-            return prompt
-        if isinstance(completion, Completion):
-            stops, ids = self.args.stop_sequences, completion.ids
+        """The prompt, with all that a function may ask to know of it and of this completion."""
+        facts: dict[str, Any] = {"messages": copy.deepcopy(prompt.turns)}
+        if isinstance(completion, str):  # the row's own answer
+            facts |= {RAW: completion, "ended": True}
+            if self.tokenizer:
+                facts["completion_ids"] = self.tokenizer.encode(
+                    completion, add_special_tokens=False
+                )
+            return replace(prompt, on_request=facts)
+        stops, ids = self.args.stop_sequences, completion.ids
+        facts |= {"completion_ids": list(ids), "ended": completion.ended}
+        if self.wants_raw:
             text = self.tokenizer.decode(ids, skip_special_tokens=True)
             ended_by_token = completion.ended and trim_at_stop(text, stops) == text
-            completion = trim_at_stop(self.tokenizer.decode(ids[: -ended_by_token or None]), stops)
-        return replace(prompt, columns=prompt.columns | {RAW: completion})
+            facts[RAW] = trim_at_stop(self.tokenizer.decode(ids[: -ended_by_token or None]), stops)
+        return replace(prompt, on_request=facts)
 
     def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
         if self.scorer is None:
@@ -113,24 +131,64 @@ def weighted_sum(scorers: dict[str, Scorer], weights: dict[str, float]) -> Score
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
         # Each gets a list of its own, which it may change.
         columns = [scorer(prompts, list(completions)) for scorer in scorers.values()]
-        rows = [dict(zip(scorers, row, strict=True)) for row in zip(*columns, strict=True)]
-        return [Score.of(sum(weights[name] * row[name] for name in row), row) for row in rows]
+        scores: list[float] = []
+        for prompt, *row in zip(prompts, *columns, strict=True):
+            parts = {name: x for name, x in zip(scorers, row, strict=True) if x is not None}
+            if not parts or (any(weights.values()) and not any(weights[name] for name in parts)):
+                raise UserError(
+                    f"no reward judges the answer to {prompt.text[-100:]!r}: each with a weight "
+                    "returned None. Let one of them score it, or remove the row."
+                )
+            scores.append(Score.of(sum(weights[name] * x for name, x in parts.items()), parts))
+        return scores
 
     return score
 
 
-def wants_raw(function: Callable[..., Any]) -> bool:
-    """Whether it asks for the texts with their special tokens."""
-    return RAW in inspect.signature(function).parameters
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a client's connections belong to the loop that opened them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
-def function_scorer(function: Callable[..., Any]) -> Scorer:
+async def outcome(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except SystemExit as error:  # it would end the loop's thread, and leave its caller waiting
+        return error
+
+
+def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
+    named = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+            if inspect.isawaitable(result):
+                result = asyncio.run_coroutine_threadsafe(outcome(result), event_loop()).result()
+        except SystemExit as error:
+            result = error
+        except (TypeError, AttributeError) as error:
+            if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
+                notice(NOT_MESSAGES)
+            raise
+        if isinstance(result, SystemExit):
+            raise UserError(f"a reward function called sys.exit({result.code!r}). Return scores.")
+        return result
+
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-        if not wants_raw(function):  # though another function may
-            names.pop(RAW, None)
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        return call_reward_fn(function, [prompt.text for prompt in prompts], completions, columns)
+        rows = []
+        for prompt in prompts:
+            asked = {name: x for name, x in prompt.on_request.items() if name in named}
+            # A column of the data wins, unless it is the conversation that the prompt came from.
+            rows.append(prompt.own_columns | asked | prompt.columns)
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        texts = [prompt.text for prompt in prompts]
+        return call_reward_fn(call, texts, completions, columns, may_abstain=may_abstain)
 
     return score
 

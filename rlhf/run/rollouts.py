@@ -1,6 +1,6 @@
 """The rows of rollouts.jsonl, and the notice that a run's rewards teach it nothing."""
 
-from collections import Counter
+from collections import defaultdict
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -48,8 +48,9 @@ def rollout_rows(
     examples: list[Example],
     per_token: dict[str, Tensor],
     limit: int,
+    group_size: int | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for each of the first `limit` samples with each set of tags."""
+    """A row for the first `limit` samples with each set of tags, taken two from each group."""
     lengths = [example.n_answer_tokens for example in examples]
     for name, x in per_token.items():
         if x.shape != (sum(lengths),):
@@ -58,11 +59,11 @@ def rollout_rows(
                 f"of the {sum(lengths)} answer tokens, in a flat tensor."
             )
     parts = {name: x.split(lengths) for name, x in per_token.items()} if samples else {}
-    rows, seen = [], Counter[str]()
-    for i, (sample, score, example) in enumerate(zip(samples, scores, examples, strict=True)):
-        seen[str(sample.tags)] += 1
-        if seen[str(sample.tags)] > limit:
-            continue
+    rows, chosen = [], defaultdict(list)
+    for i in sorted(range(len(samples)), key=lambda i: i % (group_size or 1) // 2):
+        chosen[str(samples[i].tags)].append(i)
+    for i in sorted(i for indices in chosen.values() for i in indices[:limit]):
+        sample, score, example = samples[i], scores[i], examples[i]
         [sequence] = example.sequences
         start = sequence.is_answer.index(True)
         prompt, completion = sample.prompt.text, sample.completion.text
@@ -84,22 +85,37 @@ def rollout_rows(
 
 
 class SignalWatch:
-    """RL learns from the differences between rewards. This says, once, when there are none."""
+    """Says, once each, that rewards do not differ and so teach nothing, or answers are cut off."""
 
     def __init__(self) -> None:
-        self.flat_steps, self.said = 0, False
+        self.flat_steps, self.said, self.said_cut_off = 0, False, False
         self.previous: list[Any] = []
 
-    def see(self, scores: list[Any], group_size: int | None) -> None:
-        """One step's scores."""
+    def see(
+        self, scores: list[Any], group_size: int | None, ended: list[bool] | None = None
+    ) -> dict[str, float]:
+        """Takes one step's rollouts, and returns metrics of them."""
+        metrics = {"env/cut_off": ended.count(False) / len(ended)} if ended else {}
+        if (share := metrics.get("env/cut_off", 0)) > 0.5 and not self.said_cut_off:
+            self.said_cut_off = True
+            notice(
+                f"{share:.0%} of a step's answers were cut off before they ended. Unless that is "
+                "meant, raise --max_new_tokens, or teach brevity with --missing_eos_penalty."
+            )
+        if not scores or None in scores:
+            self.flat_steps = 0
+            return metrics
         if group_size:
             groups = [scores[i : i + group_size] for i in range(0, len(scores), group_size)]
         else:  # a lone rollout can differ only from the last step's
             groups = [scores if len(scores) > 1 else scores + self.previous]
-        flat = bool(scores) and None not in scores and all(len(set(g)) == 1 for g in groups)
-        self.flat_steps, self.previous = (self.flat_steps + 1) * flat, scores
-        if self.flat_steps < FLAT_STEPS or self.said:
-            return
+        tied = sum(len(set(group)) == 1 for group in groups) / len(groups)
+        self.flat_steps, self.previous = (self.flat_steps + 1) * (tied == 1), scores
+        if self.flat_steps >= FLAT_STEPS and not self.said:
+            self.say_no_signal(scores, group_size)
+        return metrics | ({"env/tied_groups": tied} if group_size else {})
+
+    def say_no_signal(self, scores: list[Any], group_size: int | None) -> None:
         self.said = True
         what = f"every rollout got the reward {scores[0]:g}"
         if len(set(scores)) > 1:

@@ -43,6 +43,7 @@ class Step:
     seconds: dict[str, float] = field(default_factory=dict)  # of its parts
     scored: list[tuple[Any, dict[str, float]]] = field(default_factory=list)  # rewards, and parts
     group_size: int | None = None
+    ended: list[bool] = field(default_factory=list)
 
 
 def describe(model: Backbone, args: TrainingFlags, total_steps: int) -> str:
@@ -174,7 +175,8 @@ class Run:
         row |= {f"reward/{name}": x for name, x in mean_of([p for _, p in now.scored]).items()}
         row |= now.seconds | {"skipped_steps": counts.skipped}
         row["step_time"] = time.perf_counter() - now.started
-        self.logger.signal_watch.see([score for score, _ in now.scored], now.group_size)
+        scores = [score for score, _ in now.scored]
+        row |= self.logger.signal_watch.see(scores, now.group_size, now.ended)
         if not counts.all_skipped:
             self.saver.open_logs(self.logger)
         self.logger.step(self.step, row)
@@ -199,9 +201,12 @@ class Run:
         examples = examples or [sample.as_example() for sample in samples]
         tensors = {name: x for name, x in per_token.items() if x is not None}
         limit = getattr(self.args, "num_logged_rollouts", LOGGED_ROLLOUTS)
-        rows = rollout_rows(self.data.tokenizer, samples, scores, examples, tensors, limit)
+        rows = rollout_rows(
+            self.data.tokenizer, samples, scores, examples, tensors, limit, group_size
+        )
         self.logger.rollouts(self.step, rows)
         self.current.scored += zip(scores, [sample.reward_parts for sample in samples], strict=True)
+        self.current.ended += [sample.completion.ended for sample in samples]
         self.current.group_size = group_size
 
     def log_eval(
@@ -289,7 +294,8 @@ class Run:
                 raise UserError(f"{counts.not_finite} {of_all} {DIVERGED}")
             self.guard.check()
             on_main_rank(lambda: self.saver.open_logs(self.logger))
-            on_main_rank(self.saver.final_model)
+            if writes := bool(self.total_steps or self.args.merge_lora):
+                on_main_rank(self.saver.final_model)
         finally:
             self.args.active_run = None
             self.stop_request.stop_listening()
@@ -299,7 +305,8 @@ class Run:
             notice(f"{counts.skipped} {of_all} were skipped")
         path = self.saver.folder.path
         report = shlex.join(["rlhf.report", str(path), "--output_file", str(path / "report.html")])
-        say(f"\nsaved to {path}. To see what the run did:\npython -m {report}")
+        done = "saved" if writes else "evaluated, and wrote the logs"
+        say(f"\n{done} to {path}. To see what the run did:\npython -m {report}")
         self.close()
 
     def close(self) -> None:

@@ -1,13 +1,14 @@
 import importlib.util
 import json
+import re
 
 import pytest
 
 import sample
 from rlhf.flags import flag, parse
-from rlhf.flags.parser import declared
+from rlhf.flags.parser import ALWAYS_ON, TRL_FLAGS, declared
 from rlhf.messages import UserError
-from tests.running import SCRIPTS, module_of
+from tests.running import ROOT, SCRIPTS, module_of
 
 BASE = "--model_name m --train_file d"
 
@@ -40,6 +41,11 @@ def test_spellings():
         ("sft", "--batch_size 3 --per_device_train_batch_size 2", "only one"),
         ("sft", "--resume", "--output_dir"),
         ("sft", "--reward_label X", "needs --reward_model"),
+        ("sft", "--do_train false", "--max_steps 0"),
+        ("grpo", "--num_generations 8", "ours is --group_size. "),
+        ("sft", "--num-generations 8", "--group_size, which this script does not take"),
+        ("dpo", "--bf16", "--torch_dtype bfloat16"),
+        ("sft", "--packing", "always on"),
         ("ilql", "--tau 1", "below 1"),
         ("ppo", "", "no reward"),
         ("ppo", "--reward_fn f --top_k 5", "distribution"),
@@ -153,3 +159,12 @@ def test_only_a_path_has_its_home_expanded(monkeypatch):
 
 def test_a_flag_that_an_old_program_calls_harmless_may_change():
     assert flag(0, "", harmless=True).metadata["may_change"]
+
+
+def test_trls_flags_lead_to_real_ones_and_stand_in_the_manual():
+    ours = {name for script in [*SCRIPTS, "grpo"] for name in declared(module_of(script).Args)}
+    page = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+    for theirs, flag_here in TRL_FLAGS.items():
+        assert theirs not in ours and flag_here.split()[0][2:] in ours
+        assert re.search(f"^\\|.*`{theirs}`.*\\|.*`{flag_here}", page, re.MULTILINE), theirs
+    assert all(f"`{name}`" in page for name in ALWAYS_ON)

@@ -21,7 +21,8 @@ from tests import running, tiny
 
 
 def assert_same_run(folder, other):
-    rows, others = running.timeless(folder), running.timeless(other)
+    old = not (running.rollouts(folder) and running.rollouts(other))
+    rows, others = running.timeless(folder, old), running.timeless(other, old)
     for row, want in zip(rows, others, strict=True):
         assert row == pytest.approx(want, rel=1e-4, abs=1e-4)
         for name in {"loss", "grad_norm"} & row.keys():

@@ -51,10 +51,10 @@ def logp_under(folder, sample):
 def test_rows_hold_what_the_step_trained_on(train, saved, monkeypatch, script):
     sampled = record(monkeypatch, running.module_of(script).PolicySampler, "__call__")
     buffers = record(monkeypatch, running.module_of(script), "RolloutBuffer")
-    folder = train(script, max_steps=2, save_steps=1, num_logged_rollouts=3, num_eval_prompts=0)
+    folder = train(script, max_steps=2, save_steps=1, num_logged_rollouts=2, num_eval_prompts=0)
     rows, tensors, start = running.rollouts(folder), buffers[1][1].tensors, 0
-    assert [row["step"] for row in rows] == [1, 1, 1, 2, 2, 2]
-    for row, sample in zip(rows[3:], sampled[2][1], strict=False):
+    assert [row["step"] for row in rows] == [1, 1, 2, 2]
+    for row, sample in zip(rows[2:], sampled[2][1], strict=False):
         completion, values = sample.completion, row["per_token"]
         assert (row["prompt"], row["completion"]) == (sample.prompt.text, completion.text)
         assert "".join(row["tokens"]) == tiny.tokenizer().decode(completion.ids)
@@ -153,3 +153,21 @@ def test_a_reward_that_ignores_the_answer_gives_grpo_no_signal(train, capsys):
     folder = train("grpo", reward_fn=f"{__file__}:by_prompt", num_logged_rollouts=0, ppo_epochs=1)
     assert running.rollouts(folder) is None
     assert "answers to each prompt got the same reward" in capsys.readouterr().err
+
+
+def half_tie(prompts, completions):
+    return [len(p) % 2 * i for i, p in enumerate(prompts)]
+
+
+def test_grpo_logs_several_groups_their_ties_and_cut_off_answers(train, monkeypatch, capsys):
+    sampled = record(monkeypatch, running.module_of("grpo").PolicySampler, "__call__")
+    flags = {"reward_fn": f"{__file__}:half_tie", "stop_sequences": list("abcdefg")}
+    folder = train("grpo", max_steps=2, **flags)
+    [row, _], samples = running.steps(folder), sampled[1][1]
+    logged = [r["completion"] for r in running.rollouts(folder)[:8]]
+    assert logged == [s.completion.text for i, s in enumerate(samples) if i % 4 < 2]
+    assert row["env/tied_groups"] == sum(len(s.prompt.text) % 2 == 0 for s in samples) / 16
+    assert 0 < row["env/cut_off"] == sum(not s.completion.ended for s in samples) / 16 < 1
+    capsys.readouterr()
+    train("grpo", max_steps=2, max_new_tokens=1)
+    assert capsys.readouterr().err.count("answers were cut off") == 1

@@ -160,15 +160,17 @@ def test_what_cannot_be_saved_is_refused_at_the_start(train, edited, tmp_path, e
 
 
 def test_a_second_call_of_the_sampler_draws_new_numbers(train, edited, capsys):
-    line = "samples = sampler(data.prompts(step), step)"
-    again = (line, f"sampler(data.prompts(step), step); {line}")
+    again = ("samples = sampler(prompts", "sampler(prompts, step); samples = sampler(prompts")
     rewards = [
         running.steps(train(script, max_steps=1))[0]["env/reward_mean"]
         for script in ("ppo", edited("ppo", again))
     ]
     assert rewards[0] != rewards[1]
     assert_resumes_exactly(train, edited("ppo", again))
-    train(edited(FIRST_RELEASE / "train_ppo.py", again))
+    line = "samples = sampler(data.prompts(step), step)"
+    train(
+        edited(FIRST_RELEASE / "train_ppo.py", (line, f"sampler(data.prompts(step), step); {line}"))
+    )
     assert capsys.readouterr().err.count("share their random numbers") == 1
 
 

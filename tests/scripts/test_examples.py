@@ -55,7 +55,8 @@ def test_an_example_passes_the_check(name, tmp_path, capsys):
 )
 def test_the_check_names_a_mistake(tmp_path, capsys, edit, verdicts):
     assert not check.check(str(running.edited("sft", tmp_path, edit)), [], tmp_path)
-    found = re.split(r"^([\w -]+): (?:DIFFERS: |same)", capsys.readouterr().out, flags=re.MULTILINE)
+    said = capsys.readouterr().out.partition("These lines never ran")[0]
+    found = re.split(r"^([\w -]+): (?:DIFFERS: |same)", said, flags=re.MULTILINE)
     faults = {
         name: text for name, text in zip(found[1::2], found[2::2], strict=True) if text.strip()
     }
@@ -164,11 +165,7 @@ def test_grpo_with_one_update_runs_the_policy_once_and_trains_the_same(train, mo
 
 def with_fsdp(folder):
     """The minimal example, with the manual's diff applied."""
-    manual = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
-    edits = []
-    for hunk in re.search(r"```diff\n(.*?)```", manual, re.DOTALL)[1].split("\n\n"):
-        lines = hunk.splitlines()
-        edits.append(["".join(x[1:] + "\n" for x in lines if x[0] == sign) for sign in "-+"])
+    edits = running.manual_edits("A model too large")
     return running.edited(ROOT / "examples/minimal_sft.py", folder, *edits)
 
 
@@ -195,3 +192,19 @@ def test_the_minimal_example_equals_plain_transformers_on_two_ranks(saved, tmp_p
     assert got == pytest.approx(want, abs=1e-5)
     result = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(result.state_dict(), net.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_grpo_at_beta_0_has_no_reference_and_trains_as_with_one(train, monkeypatch):
+    with_one = train(running.SECOND_RELEASE / "train_grpo.py", beta=0)
+    monkeypatch.setattr(train_grpo, "Reference", None)
+    torch.testing.assert_close(running.weights(train("grpo", beta=0)), running.weights(with_one))
+
+
+def test_the_check_lists_what_never_ran_and_its_reward_ties(tmp_path, capsys):
+    rare = "        if step % 100 == 0:\n            reference.update(1)\n        schedule.step()"
+    script = running.edited("grpo", tmp_path, ("        schedule.step()", rare))
+    assert check.check(str(script), [], tmp_path)
+    missed = capsys.readouterr().out.partition("never ran")[2]
+    assert "reference.update(1)" in missed and "schedule.step" not in missed
+    tied = [row["env/tied_groups"] for row in running.steps(tmp_path / "baseline")]
+    assert 0 < sum(tied) < len(tied)

@@ -1,12 +1,14 @@
 """Recipes, demos, old command lines and examples, with tiny models in place of theirs."""
 
 import math
+import re
 import tomllib
 
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from examples import gsm8k_reward
+from recipes import arithmetic
 from tests import running, tiny
 
 RECIPES = sorted((running.ROOT / "recipes").glob("*.toml"))
@@ -35,7 +37,9 @@ def test_a_recipe_needs_only_model_data_and_duration_changed(saved, tmp_path, pa
         "--output_dir",
         tmp_path / "out",
     ]
-    if path in RECIPES:
+    if "arithmetic" in path.stem:  # it makes its own rows
+        words += ["--max_new_tokens", 2, "--num_eval_prompts", 4]
+    elif path in RECIPES:
         words += ["--train_file", tiny.write(tmp_path / "rows.jsonl", tiny.pairs(8))]
     if "reward_model_name_or_path" in recipe:
         labels = ("NEGATIVE", "POSITIVE") if "reward_label" in recipe else ("score",)
@@ -51,7 +55,7 @@ def test_a_recipe_needs_only_model_data_and_duration_changed(saved, tmp_path, pa
     last = running.read_log(tmp_path / "out")[-1]
     assert math.isfinite(running.steps(tmp_path / "out")[0]["loss"])
     assert any("eval/reward@" in name or name == "eval/reward" for name in last) == (
-        "reward_model_name_or_path" in recipe or path.stem == "ppo_starter"
+        "reward_model_name_or_path" in recipe or "reward_fn" in recipe or path.stem == "ppo_starter"
     )
     assert (
         not path.stem.startswith("ilql_hh")
@@ -167,3 +171,23 @@ def test_grpo_learns(train):
         train("grpo", max_steps=25, batch_size=8, mini_batch_size=16, learning_rate=0.005)
     )
     assert rows[-1]["env/reward_mean"] > rows[0]["env/reward_mean"] + 1
+
+
+def test_the_arithmetic_is_right_and_held_out_problems_are_new():
+    def calculation(row):
+        numbers = map(int, re.findall(r"\d+", row["prompt"][0]["content"]))
+        return {"sum": "+", "product": "*"}.get(row["kind"], "-").join(
+            map(str, sorted(numbers)[::-1])
+        )
+
+    def wording(row):
+        return re.sub(
+            "|".join([r"\d+", *arithmetic.NAMES, *arithmetic.THINGS]), "", str(row["prompt"])
+        )
+
+    train, held, reworded = arithmetic.train(), arithmetic.held_out(), arithmetic.reworded()
+    assert all(eval(calculation(row)) == row["result"] for row in train + held + reworded)
+    assert set(map(calculation, train)).isdisjoint(map(calculation, held + reworded))
+    assert set(map(wording, train)).isdisjoint(map(wording, reworded))
+    said = ["3 + 4 = 7.", "7, or 8", "1,007", "7.5", "-7", "", "7.0 eggs"]
+    assert arithmetic.correct(said, [7] * 7) == [1, 0, 0, 0, 0, 0, 1]

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import statistics
 
@@ -125,3 +126,36 @@ def test_one_prompt_and_a_chat_print_only_the_best(saved, tmp_path, capsys, monk
 def test_mistakes_with_rewards(saved, words, message):
     with pytest.raises(UserError, match=message):
         running.call("sample", ["--model_name", saved(), "--prompt", "a", *FLOAT32, *words])
+
+
+def has_a(completions):
+    return ["a" in text for text in completions]
+
+
+def test_every_sample_is_written_and_pass_at_k_counts_the_subsets(saved, tmp_path, capsys):
+    path = tiny.write(tmp_path / "in.jsonl", [{"question": w, "id": w} for w in tiny.WORDS])
+    words = ["--model_name", saved(), "--prompts_file", path, *FLOAT32, "--num_samples", 5]
+    words += ["--reward_fn", f"{__file__}:has_a", "--sampling_batch_size", 3]
+    running.call("sample", [*words, "--output_file", tmp_path / "out.jsonl"])
+    rows, said = running.read_log(tmp_path, "out"), capsys.readouterr().out
+    want = [(n, {"question": w, "id": w}) for n, w in enumerate(tiny.WORDS, 1) for _ in range(5)]
+    assert [(row["row"], row["columns"]) for row in rows] == want
+    groups = [[row["reward"] for row in rows[i : i + 5]] for i in range(0, len(rows), 5)]
+    for k in (1, 2, 4, 5):
+        chances = [statistics.fmean(map(max, itertools.combinations(g, k))) for g in groups]
+        error = statistics.stdev(chances) / len(chances) ** 0.5
+        assert error and f"pass@{k} {statistics.fmean(chances):.3f} ± {error:.3f}" in said
+
+
+@pytest.mark.parametrize("template", ["auto", "model", "none"])
+def test_training_and_sampling_say_whether_strings_got_the_template(
+    train, tmp_path, pairs_file, capsys, template
+):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}>{{ m.content }}</s>{% endfor %}>"
+    model = tiny.save(tmp_path / "model", tok=tokenizer)
+    train("ppo", model=model, template_name=template, max_steps=0)
+    assert ("go through the chat" if template == "model" else "bare") in capsys.readouterr().err
+    words = ["--model_name", model, "--prompts_file", pairs_file, "--template_name", template]
+    running.call("sample", [*words, *FLOAT32])
+    assert ("bare" if template == "none" else "go through the chat") in capsys.readouterr().err

@@ -307,3 +307,17 @@ def test_ppo_score_adjustments_and_the_ratio_guard(train):
         plain["env/reward_mean"] - 5
     )
     assert row["skipped_steps"] == 4 and row["ppo/policy/approxkl"] < 1e-10
+
+
+@pytest.mark.parametrize("script", [*running.SCRIPTS, "grpo", "dpo"])
+def test_no_steps_evaluates_and_writes_no_model(train, pairs_file, script):
+    flags = {"validation_file": pairs_file}
+    folder = train(script, max_steps=0, train_file=None, **flags)
+    assert running.read_log(folder) == running.read_log(train(script, max_steps=1, **flags))[:1]
+    assert not list(folder.glob("**/*.safetensors"))
+
+
+def test_no_steps_can_merge_an_adapter(train):
+    adapter, merged = (train("sft", use_peft=True, merge_lora=merge) for merge in (False, True))
+    again = train("sft", model=adapter, use_peft=True, merge_lora=True, max_steps=0)
+    torch.testing.assert_close(running.weights(again), running.weights(merged))

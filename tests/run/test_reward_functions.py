@@ -1,0 +1,101 @@
+"""What a reward function receives, and what it may return."""
+
+import asyncio
+import sys
+
+import pytest
+
+from rlhf.data import Prompt
+from rlhf.flags import GenerativeFlags
+from rlhf.generate import Completion
+from rlhf.messages import UserError
+from rlhf.run import Reward, Sample
+from tests import running, tiny
+from tests.data.helpers import chat
+
+SAMPLES = [Sample(Prompt([], text, chat(text)), Completion([5], text, True)) for text in "ab"]
+
+
+def reward_of(*names, **flags):
+    specs = [f"{__file__}:{name}" for name in names]
+    return Reward(GenerativeFlags(reward_fn=specs, **flags), tokenizer=tiny.tokenizer())
+
+
+def sees_all(completions, messages, completion_ids, question, **others):
+    assert set(others) == {"prompts", "prompt", "id"}
+    for text, turns, ids, asked in zip(
+        completions, messages, completion_ids, question, strict=True
+    ):
+        assert turns == chat(f"{asked} Be brief.")
+        assert tiny.tokenizer().decode(ids, skip_special_tokens=True).startswith(text)
+    return [len(ids) for ids in completion_ids]
+
+
+def own_ended(ended):
+    return ended
+
+
+def test_a_function_receives_what_it_names(train, tmp_path):
+    rows = [{"prompt": chat(f"{w}? Be brief."), "question": f"{w}?", "id": 1} for w in tiny.WORDS]
+    flags = {"data": tiny.write(tmp_path / "a.jsonl", rows), "stop_sequences": "e"}
+    logged = running.rollouts(train("ppo", reward_fn=f"{__file__}:sees_all", **flags))
+    assert all(row["reward"] == len(row["tokens"]) for row in logged)
+    logged = running.rollouts(train("ppo", reward_fn=f"{__file__}:own_ended", **flags))
+    assert {(row["reward"], row["ended"]) for row in logged} == {(0, False), (1, True)}
+    flags["data"] = tiny.write(tmp_path / "b.jsonl", [row | {"ended": 7} for row in rows])
+    logged = running.rollouts(train("ppo", reward_fn=f"{__file__}:own_ended", **flags))
+    assert {row["reward"] for row in logged} == {7}
+
+
+async def waits(completions):
+    await asyncio.sleep(0)
+    return [id(asyncio.get_running_loop())] * len(completions)
+
+
+def test_an_async_function_keeps_its_loop_and_works_inside_another():
+    async def as_in_a_notebook():
+        return reward(SAMPLES)
+
+    reward = reward_of("waits")
+    assert reward(SAMPLES) == asyncio.run(as_in_a_notebook())
+
+
+def only_a(prompts):
+    return [2 if prompt == "a" else None for prompt in prompts]
+
+
+def one(prompts):
+    return [1] * len(prompts)
+
+
+def test_none_leaves_a_row_to_the_other_rewards():
+    assert reward_of("only_a", "one")(SAMPLES) == [3, 1]
+    assert [sample.reward_parts for sample in SAMPLES] == [{"only_a": 2, "one": 1}, {"one": 1}]
+    with pytest.raises(UserError, match="None for those that another reward judges"):
+        reward_of("only_a")(SAMPLES)
+    with pytest.raises(UserError, match="no reward judges the answer to 'b'"):
+        reward_of("only_a", "one", reward_weights=["one=0"])(SAMPLES)
+
+
+def for_trl(completions, **kwargs):
+    return [len(completion[0]["content"]) for completion in completions]
+
+
+def test_a_function_written_for_trl_gets_a_hint(capsys):
+    with pytest.raises(TypeError):
+        reward_of("for_trl")(SAMPLES)
+    assert "not of messages as in TRL" in capsys.readouterr().err
+
+
+def exits(prompts):
+    sys.exit(0)
+
+
+async def exits_later(prompts):
+    sys.exit(0)
+
+
+@pytest.mark.parametrize("name", ["exits", "exits_later"])
+def test_a_function_cannot_end_the_run_as_a_success(name):
+    with pytest.raises(UserError, match=r"called sys.exit\(0\)"):
+        reward_of(name)(SAMPLES)
