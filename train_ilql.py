@@ -130,7 +130,7 @@ def main(args: Args) -> None:
 
     std, mean = map(float, torch.std_mean(data.train_rewards()))  # rewards are standardised
     still_random = (1 - args.alpha) ** (run.total_steps // args.steps_for_target_q_sync)
-    if still_random > 0.5:
+    if still_random > 0.5 and run.total_steps:
         notice(f"the target heads will keep {still_random:.0%} of their start. Raise --alpha.")
 
     if run.eval_due():

@@ -142,7 +142,7 @@ def main(args: Args) -> None:
                 metrics = Metrics()
                 batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
                 for batch in batches:
-                    model.require_backward_grad_sync = batch is batches[-1]
+                    model.require_backward_grad_sync = batch is batches[-1]  # as in train_sft.py
                     old = buffer.at(batch)
                     new_logp, entropy, v = model(batch, args.temperature, entropy=True)
                     policy_loss, policy_stats = ppo_policy_loss(

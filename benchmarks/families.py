@@ -222,7 +222,7 @@ def check_lora(folder: Path, output: Path) -> str:
 
     policy = load_policy(args := flags(folder, use_peft=True), tokenizer())
     train_a_step(policy)
-    save_model(policy, tokenizer(), {}, args, output)
+    save_model(policy, tokenizer(), {}, output)
     stored = load_file(output / "adapter_model.safetensors")
     assert any(x.any() for name, x in stored.items() if "lora_B" in name), "nothing trained"
     auto = (
@@ -239,7 +239,7 @@ def check_lora(folder: Path, output: Path) -> str:
 def check_reward(folder: Path, output: Path) -> str:
     model = new_reward_model(args := flags(folder), tokenizer(), "text")
     train_a_step(model)
-    save_model(model, tokenizer(), {}, args, output)
+    save_model(model, tokenizer(), {}, output)
     net = plain(output, hf.AutoModelForSequenceClassification)
     want = [logits_of(net, s.ids) for example in EXAMPLES for s in example.sequences]
     same(model(model.collate(EXAMPLES)), torch.stack(want))
@@ -249,7 +249,7 @@ def check_reward(folder: Path, output: Path) -> str:
 def check_export(folder: Path, output: Path) -> str:
     policy = load_policy(args := flags(folder), tokenizer())
     train_a_step(policy)
-    save_model(policy, tokenizer(), {}, args, output)
+    save_model(policy, tokenizer(), {}, output)
     before, after = (hf.AutoConfig.from_pretrained(f).architectures for f in (folder, output))
     assert before == after, f"{before} became {after}"
     lost = {path.name for path in folder.iterdir()} - {path.name for path in output.iterdir()}

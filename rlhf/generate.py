@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf import UserError
 from rlhf.attention import to_device
 from rlhf.model import Policy
 
 Prediction = tuple[Tensor, Tensor]  # the next token's logits [B, V], and the hidden states [B, H]
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
+NO_TOKEN = -1
 
 
 @dataclass
@@ -39,9 +41,32 @@ def trim_at_stop(text: str, stops: list[str]) -> str:
     return text[: min(found)].rstrip() if found else text
 
 
+def added_text(tokenizer: Any, ids: list[int], special: bool = False) -> str:
+    """What tokens add to a text. Decoded alone, SentencePiece's would lose their first space."""
+    before = tokenizer.encode("a", add_special_tokens=False)
+    start, whole = (
+        tokenizer.decode(x, skip_special_tokens=not special) for x in (before, before + ids)
+    )
+    return whole.removeprefix(start)
+
+
+def answer_text(tokenizer: Any, ids: list[int], stops: list[str]) -> tuple[str, bool]:
+    """The text before any stop string, without special tokens; and whether there was one."""
+    text = added_text(tokenizer, ids)
+    if any(stop in text for stop in stops):
+        return trim_at_stop(text, stops), True
+    raw = added_text(tokenizer, ids, special=True) if stops else ""
+    if not any(stop in raw for stop in stops):
+        return text, False
+    text = trim_at_stop(raw, stops)  # this stop string holds a special token
+    for token in (token for token in ids if not tokenizer.decode(token, skip_special_tokens=True)):
+        text = text.replace(tokenizer.decode(token), "")
+    return text, True
+
+
 def next_token_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """[B, V] → [B, V]. Tokens that tie at a cut all stay. After `top_p` a row sums to under 1."""
-    if temperature == 0:
+    if temperature < 1e-30:  # 0, or so near it that dividing would overflow
         return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
     if 0 < top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
@@ -87,18 +112,27 @@ class Job:
             return 0
         return self.sampling.max_new_tokens - len(self.completion.ids)
 
+    def may_have_stopped(self, token: int) -> bool:
+        """A quick test, which spares decoding the whole answer after every token."""
+        stops = self.sampling.stop_sequences
+        piece = self.tokenizer.decode(token) if stops else ""
+        # Alone, a token may lose its space, or be only a part of a character.
+        return any(stop[-1] in piece or stop[-1] == " " or not stop[-1].isascii() for stop in stops)
+
     def add(self, token: int) -> None:
         """An end token ends the sample, and so does a token that completes a stop string."""
-        completion, stops = self.completion, self.sampling.stop_sequences
+        if token == NO_TOKEN:
+            raise UserError(
+                "the model's logits are not finite. It has overflowed, so try --torch_dtype "
+                "float32; or its weights are NaN, so lower --learning_rate."
+            )
+        completion, sampling = self.completion, self.sampling
         completion.ids.append(token)
-        completion.ended = token in self.sampling.end_ids
-        if stops:
-            text = self.tokenizer.decode(completion.ids, skip_special_tokens=True)
-            completion.ended |= any(stop in text for stop in stops)
-        if self.on_text or not self.room:
-            written = [token for token in completion.ids if token not in self.sampling.end_ids]
-            text = self.tokenizer.decode(written, skip_special_tokens=True)
-            completion.text = trim_at_stop(text, stops)
+        completion.ended = token in sampling.end_ids
+        if self.on_text or not self.room or self.may_have_stopped(token):
+            written = [token for token in completion.ids if token not in sampling.end_ids]
+            completion.text, stopped = answer_text(self.tokenizer, written, sampling.stop_sequences)
+            completion.ended |= stopped
         if self.on_text:
             self.on_text(completion.text)
         if self.on_done and not self.room:
@@ -114,13 +148,14 @@ def predict(policy: Policy, sequences: list[list[int]]) -> Prediction:
 
 
 def choose(prediction: Prediction, jobs: list[Job], steer: Steer | None) -> Tensor:
-    """[B]: the next token of each job."""
+    """[B]: the next token of each job, or NO_TOKEN where its logits are not finite."""
     logits, hidden = prediction
     if steer:
         logits = steer(logits, hidden)
     sampling = jobs[0].sampling
     probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
-    return draw(probs, [job.rng for job in jobs])
+    tokens = draw(probs, [job.rng for job in jobs])
+    return tokens.where(logits.amax(-1).isfinite(), NO_TOKEN)  # to raise here, a GPU would wait
 
 
 def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int) -> None:

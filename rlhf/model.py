@@ -103,7 +103,7 @@ class Critic(Backbone):
 class Output(NamedTuple):
     logp: Tensor  # [N]
     entropy: Tensor | None  # [N], if it was asked for
-    heads: Any  # what the policy's heads, if it has any, make of the same hidden states
+    heads: Any  # what the policy's heads make of the same hidden states: for PPO, the values [N]
 
 
 class FullOutput(NamedTuple):
@@ -134,7 +134,7 @@ class Policy(Backbone):
             if logits or self.transform is None:
                 z, hidden = self.logits_and_hidden(batch, temperature)
                 stats = stats_from_logits(z, batch.targets, entropy)
-            else:  # the usual way, on which the fused operation spares us the logits
+            else:  # a loaded policy's way: the fused operation spares us the logits
                 hidden = self.hidden(batch)
                 transform = self.transform._replace(temperature=temperature)
                 stats = self.logprobs(*self.projection(hidden), batch.targets, transform, entropy)

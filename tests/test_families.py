@@ -151,14 +151,14 @@ def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_pat
     policy = load_policy(args := flags(start), families.tokenizer())
     families.train_a_step(policy)
     (tmp_path / "whole").mkdir()
-    save_model(policy, families.tokenizer(), {}, args, tmp_path / "whole")
+    save_model(policy, families.tokenizer(), {}, tmp_path / "whole")
     towers = [
         plain(folder).model.visual.float().state_dict() for folder in (start, tmp_path / "whole")
     ]
     torch.testing.assert_close(*towers, atol=0, rtol=0)
 
     shutil.rmtree(start)
-    save_model(policy, families.tokenizer(), {}, args, tmp_path / "text")
+    save_model(policy, families.tokenizer(), {}, tmp_path / "text")
     assert "saving without the vision tower" in capsys.readouterr().err
     for name in ("whole", "text"):
         again = load_policy(flags(tmp_path / name), families.tokenizer())

@@ -14,7 +14,9 @@ from rlhf.fast.scheduler import cached_decode
 from rlhf.generate import Completion, Sampling, draw, generate, next_token_probs, trim_at_stop
 from rlhf.heads import ILQLHeads
 from rlhf.lora import LoRA
+from rlhf.messages import UserError
 from rlhf.model import Policy
+from rlhf.run.rollouts import token_pieces
 from tests import golden, tiny
 from tests.test_model import PADDED, policy_from
 
@@ -279,3 +281,45 @@ def test_no_prompts_or_no_room_gives_nothing(saved):
     policy = policy_from(saved())
     assert sample(policy, [], Sampling(3, [])) == []
     assert sample(policy, PROMPTS, Sampling(0, [])) == [Completion()] * 3
+
+
+@pytest.mark.parametrize("text", [" good film", "s good", "\nyes"])
+def test_a_completion_is_what_was_added_to_the_prompt_under_sentencepiece(saved, text):
+    tokenizer = tiny.tokenizer("pieces")
+    prompt = tokenizer.encode("the dog")
+    ids = tokenizer.encode("the dog" + text)[len(prompt) :]
+    inputs = ([prompt], [[0]], Sampling(9, [0]), forced([*ids, 0]))
+    assert generate(policy_from(saved()), tokenizer, *inputs)[0].text == text
+    assert "".join(token_pieces(tokenizer, ids)) == text
+
+
+@pytest.mark.parametrize("stop", ["<|step|>", "<|step|>user", "\n<|step|>"])
+def test_a_stop_string_may_hold_a_special_token(saved, stop):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<|step|>"], special_tokens=True)
+    said = tokenizer.encode(f" yes<s> sure{stop}")
+    policy = policy_from(saved())
+    policy.net.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    inputs = ([[5]], [[0]], Sampling(30, [0], stop_sequences=[stop]), forced(said + [5] * 30))
+    assert generate(policy, tokenizer, *inputs) == [Completion(said, " yes sure", True)]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("temperature, ahead", [(0, 1), (1, 1), (1, 4)])
+def test_logits_that_are_not_finite_are_an_error(saved, monkeypatch, value, temperature, ahead):
+    monkeypatch.setattr("rlhf.fast.scheduler.STEPS_AHEAD", {"cpu": ahead})
+    calls = []
+
+    def overflow(logits, _):
+        calls.append(1)
+        logits[1, 7] = value if len(calls) == 2 else 0
+        return logits
+
+    with pytest.raises(UserError, match="not finite.*--torch_dtype"):
+        sample(policy_from(saved()), PROMPTS, Sampling(9, [], temperature), overflow)
+
+
+def test_a_vanishing_temperature_is_greedy(saved):
+    policy = policy_from(saved())
+    tiniest, greedy = (sample(policy, PROMPTS, Sampling(4, [0], t)) for t in (1e-40, 0))
+    assert tiniest == greedy

@@ -29,7 +29,6 @@ from safetensors.torch import load_file
 
 from rlhf.check.inputs import SETTINGS, make_inputs
 from rlhf.flags import TrainingFlags
-from rlhf.flags.parser import declared as declared
 from rlhf.messages import UserError
 from rlhf.run import Run
 

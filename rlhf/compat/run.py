@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 
 from rlhf.batch import Batch, Example
 from rlhf.data import Data, Prompt
@@ -26,6 +27,7 @@ from rlhf.model import Backbone, Policy
 from rlhf.pretrained.save import stop_at
 from rlhf.run.optimizer import decay_groups, local_part, sharded, warmup_and_decay
 from rlhf.run.rewards import Reward
+from rlhf.run.rollouts import SignalWatch
 from rlhf.run.run import DIVERGED
 from rlhf.run.sampler import PolicySampler, Sample
 
@@ -104,6 +106,8 @@ def moved_field(run: Any, name: str) -> Any:
         return None
     if name not in MOVED_FIELDS:
         raise AttributeError(f"'Run' object has no attribute {name!r}")
+    if MOVED_FIELDS[name].startswith("logger.") and run.logger is None:  # only rank 0 has one
+        return {"show": (), "bar": tqdm(disable=True), "signal_watch": SignalWatch()}[name]
     return operator.attrgetter(MOVED_FIELDS[name])(run)
 
 

@@ -1,7 +1,7 @@
 """From a user's files to batches of tokens, one stage a file:
 
-sources → formats → layouts (turns) → templates (named, rewrites) → tokens or reward_inputs
-(cuts) → store → dataset
+sources → formats → layouts (turns, nested) → templates (rewrites) → tokens or
+reward_inputs (cuts) → store → dataset
 
 All is internal but the names below, `sources`, `layouts.Columns` and those of `prompts`.
 """

@@ -37,7 +37,7 @@ class Cutter:
     template: Template
     max_length: int
     max_prompt_length: int  # what a prompt keeps, however long its answer is
-    is_chat: bool  # false for strings used as typed, which have no headers to spare
+    is_chat: bool  # if so, cut inside the messages, so that their role headers survive
 
     def clip(self, value: Any) -> Any:
         """Drop the middle of any text or list too long for a cut to keep, before tokenizing."""

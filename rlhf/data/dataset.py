@@ -14,17 +14,12 @@ import torch
 from rlhf.batch import Example
 from rlhf.data import sources
 from rlhf.data.layouts import Columns, Skip
-from rlhf.data.preview import preview
 from rlhf.data.prompts import read_prompts, say_how_strings_are_read
 from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import fit_lengths, make_encoder, native_form, template_kwargs
-from rlhf.data.store import Job, Report, Store
+from rlhf.data.store import Job, Report, Store, preview
 from rlhf.data.tokens import Encoder, Prompt
-from rlhf.flags.groups import (
-    MIN_EVAL_SAMPLES,
-    GenerativeFlags,
-    TrainingFlags,
-)
+from rlhf.flags.groups import MIN_EVAL_SAMPLES, GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, notice, say
 from rlhf.pretrained.source import Source, position_limit
 
@@ -42,7 +37,7 @@ class Data:
     args: TrainingFlags
     kind: Kind
     encoder: Encoder
-    card: dict[str, Any]  # the released name of `usage`
+    card: dict[str, Any]  # read it as `usage`; the field keeps its name for old programs
     train_store: Store
     train: np.ndarray  # indices into the store
     eval_store: Store

@@ -54,7 +54,8 @@ def find_encoding(path: Path, given: str | None = None) -> str:
         if number is None:
             return "utf-8-sig"
         file.seek(0)
-        telling = (line for line in file if not line.isascii() or 0 in line)  # ASCII fits them all
+        # Lines of plain ASCII say nothing about the encoding, and would drown those that do.
+        telling = (line for line in file if not line.isascii() or 0 in line)
         lines = list(itertools.islice(telling, 1000))
     sample, encoding = b"".join(lines), given
     if not encoding and 2 * sum(map(is_utf_8, lines)) < len(lines):  # else it is damaged UTF-8
@@ -167,7 +168,7 @@ def find_header(lines: list[str], is_known: Callable[[str], bool]) -> tuple[int,
         return len({cell for cell in cells if is_known(cell)}), -index, len(cells)
 
     filled = [i for i, line in enumerate(lines) if line.strip(",;\t| \n") and line[:4] != "sep="]
-    # With one column nothing divides a line, and a bare comma is part of the text.
+    # \x1f stands for no delimiter at all, so that a file of one column keeps its commas.
     return max(itertools.product(filled, "\x1f,;\t|"), key=rank, default=(0, ","))
 
 

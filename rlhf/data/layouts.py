@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf.data.nested import follow, nesting_advice
 from rlhf.data.turns import (
     SPELLINGS,
     Fields,
@@ -31,13 +32,14 @@ ASKING = {*SPELLINGS["messages"], *"prompt question query instruction input".spl
 ASKING |= {"system", "tools", "history"}
 KNOWN = {*ASKING, *"completion response answer output chosen rejected text reward".split()}
 LAYOUT_NAMES = {*SPELLINGS["prompt"], *SPELLINGS["chosen"], *SPELLINGS["rejected"]}
+TEXT_NAMES = {*KNOWN, *LAYOUT_NAMES} - {"tools", "history", "reward"}
 LABELS = ("label", "kto_tag")  # KTO's: false marks a bad answer, though its prompt is good
 
 
 @dataclass
 class Record:
     turns: list[Turn]  # the whole conversation or, for a pair, only its prompt
-    form: str  # "text", "strings", or the template that suits it if the tokenizer has none
+    form: str  # "text", "strings" (used as typed), or a conversation's fallback template
     pair: list[Turn] = field(default_factory=list)  # chosen, rejected
     tools: list[Any] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's own
@@ -72,7 +74,8 @@ class Columns:
 
     def is_known(self, written: str) -> bool:
         name = self.name(written)
-        return name in KNOWN or name == self.reward or name.lower() in LAYOUT_NAMES
+        has_path = any(old.startswith(f"{name.lower()}.") for old in self.renames)
+        return name in KNOWN or name == self.reward or name.lower() in LAYOUT_NAMES or has_path
 
     def rename(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, dict):
@@ -87,6 +90,15 @@ class Columns:
             renamed[name] = row[written]
         if len(renamed) > 1 and all(written == value for written, value in row.items()):
             raise Skip("the row repeats the header")
+        paths = [old for old in self.renames if "." in old]
+        fields = Fields(row) if paths else {}
+        for path in paths:
+            root, new = path.partition(".")[0], self.renames[path]
+            if path in fields or (root not in fields and new in fields):
+                continue  # a column has that very name, or this file is flat
+            if root in TEXT_NAMES and root not in self.renames.values():
+                renamed.pop(root, None)  # or a layout would read it too
+            renamed[new] = follow(row, path)
         return renamed
 
 
@@ -141,7 +153,8 @@ def repeats(prompt: list[Turn], history: list[Turn]) -> bool:
 def pair_record(row: Fields, names: str) -> Record:
     prompt, form = asked(row)
     has_chosen, chosen, rejected = row.find("chosen"), row.take("chosen"), row.take("rejected")
-    if not has_chosen and (chosen := row.take("completion")) is None:  # it ends the conversation
+    if not has_chosen and (chosen := row.take("completion")) is None:
+        # With no such column, the conversation's last answer is the chosen one.
         size = len(turns_of(rejected, "assistant"))
         prompt, chosen = prompt[:-size], prompt[-size:]
     if chosen is None or rejected is None:
@@ -199,6 +212,13 @@ def answered_record(row: Fields) -> Record:
 
 
 def recognise(columns: dict[str, Any]) -> Record:
+    try:
+        return read_layout(columns)
+    except Skip as reason:
+        raise Skip(f"{reason}{nesting_advice(columns, TEXT_NAMES)}") from None
+
+
+def read_layout(columns: dict[str, Any]) -> Record:
     row, names = Fields(columns), ", ".join(columns)[:200]
     if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's pairs
         row |= Fields(row.pop("input"))

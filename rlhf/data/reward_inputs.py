@@ -1,7 +1,6 @@
 """What a reward model reads. Training and scoring both come through here, so they agree."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rlhf.batch import Example, Sequence, common_prefix
 from rlhf.data.cuts import Item, prompt_length
@@ -61,23 +60,17 @@ class RewardEncoder:
         check_pair(record)
         return [check_sides_differ(self.read(record))]
 
-    def encode(
-        self, turns: list[Turn], prompt: str, answers: list[Turn], **extras: Any
-    ) -> tuple[Example, bool]:
-        """Answers to a policy's prompt, which is given both as turns and as text."""
-        turns = turns if self.form == "chat" else [{"role": "user", "content": prompt}]
-        form = "strings" if len(turns) == 1 else "vicuna"
-        record = Record(turns, form, answers, n_prompt=len(turns), **extras)
-        try:
-            item = self.read(record)
-        except Skip:  # a sample cannot be skipped, so if need be the cut takes headers too
-            item = self.read(record, spare_headers=False)
-        return item.example, item.was_cut
-
     def completion(self, prompt: Prompt, text: str) -> Example:
+        """A sample, after its prompt as turns or as text, whichever this model reads."""
         answer = {"role": "assistant", "content": text, "prefill": prompt.prefill}
-        extras = {"tools": prompt.tools, "template_kwargs": prompt.template_kwargs}
-        return self.encode(prompt.turns, prompt.text, [answer], **extras)[0]
+        turns = prompt.turns if self.form == "chat" else [{"role": "user", "content": prompt.text}]
+        form = "strings" if len(turns) == 1 else "vicuna"
+        record = Record(turns, form, [answer], prompt.tools, n_prompt=len(turns))
+        record.template_kwargs = prompt.template_kwargs
+        try:
+            return self.read(record).example
+        except Skip:  # a sample cannot be skipped, so if need be the cut takes headers too
+            return self.read(record, spare_headers=False).example
 
 
 def after_prompt(prompt: list[int], whole: list[int]) -> Sequence:

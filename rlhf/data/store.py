@@ -1,4 +1,4 @@
-"""Tokenize rows once into a memory-mapped file, which every rank and later run shares."""
+"""Tokenize rows once into a memory-mapped file, which ranks and later runs share; and show them."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ from rlhf.data.cuts import Item
 from rlhf.data.layouts import LABELS, Columns, Record, recognise
 from rlhf.data.sources import Rows
 from rlhf.data.turns import Fields, Skip, is_filled
-from rlhf.messages import UserError, progress
+from rlhf.messages import UserError, progress, say
 
 CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
 MAX_REASONS = 50
@@ -44,6 +44,7 @@ class Report:
     glued: int = 0  # those with no space between prompt and answer
     skipped: dict[str, list[Any]] = field(default_factory=dict)  # reason → [count, first place]
     unused: dict[str, list[Any]] = field(default_factory=dict)  # the same, for parts of used rows
+    answer_ids: list[int] = field(default_factory=list)  # the distinct tokens that are trained
     # Checkpoints hold these two, so how they are made is part of the stored format.
     tokens_digest: str = ""
     columns_digest: str = ""
@@ -53,6 +54,8 @@ class Report:
             if isinstance(old := getattr(self, name), dict):
                 for reason, (count, place) in new.items():
                     tally(old, reason, place, count)
+            elif isinstance(old, list):
+                setattr(self, name, list({*old, *new}))
             else:
                 setattr(self, name, digest([old, new]) if isinstance(old, str) else old + new)
 
@@ -114,11 +117,13 @@ class Job:
             for item in items:
                 sequences, rewards = item.example.sequences, item.example.rewards
                 brief = [[s.ids, list(map(int, s.is_answer)), s.continues] for s in sequences]
-                if not self.has_reward_fn:  # only that reads them, and they repeat the text
+                if not self.has_reward_fn:  # nothing else reads them, so do not store them
                     item.record.own_columns = {}
                 line = json.dumps(
                     [brief, rewards, vars(item.record)], default=str, separators=(",", ":")
                 )
+                for s in sequences:
+                    report.answer_ids += set(itertools.compress(s.ids, s.is_answer))
                 stored.append((number, rewards, line + "\n"))
                 tokens.append([[[s.ids, s.is_answer] for s in sequences], rewards])
             columns.append(record.columns)
@@ -209,3 +214,29 @@ def write(chunks: Iterator[Encoded], lines: Path, index: Path, summary: Path) ->
         partial.replace(lines)  # last, so that a store is whole or missing
     finally:
         partial.unlink(missing_ok=True)
+
+
+def marked(sequence: Sequence, tokenizer: Any) -> str:
+    """The text of a sequence, with its trained spans in ⟦ ⟧."""
+    text, end = "", 0
+    for trained, run in itertools.groupby(sequence.is_answer):
+        # A piece decoded alone could lose its leading space, so decode from the start.
+        before = len(tokenizer.decode(sequence.ids[:end]))
+        end += len(list(run))
+        piece = tokenizer.decode(sequence.ids[:end])[before:]
+        piece = piece.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
+        text += f"⟦{piece}⟧" if trained else piece
+    return text
+
+
+def preview(store: Store, count: int, tokenizer: Any, are_prompts: bool) -> None:
+    for index in range(min(count, len(store))):
+        example = store[index].example
+        is_pair = len(example.sequences) == 2 and not example.sequences[1].continues
+        for i, sequence in enumerate(example.sequences):
+            notes = [f"row {store.row_numbers[index]}", f"{len(sequence.ids)} tokens"]
+            notes += [("chosen", "rejected")[i]] if is_pair else []
+            notes += [f"reward {example.rewards[i * is_pair]:g}"] if example.rewards else []
+            say(f"--- example {index + 1}: {', '.join(notes)}")
+            shown = Sequence.join([], sequence.ids) if are_prompts else sequence
+            say(marked(shown, tokenizer))

@@ -19,7 +19,8 @@ from rlhf.messages import UserError, first_line
 # A made-up conversation, whose texts are easy to find in what a template makes of it.
 USER, ANSWER = {"role": "user", "content": "Q7?"}, {"role": "assistant", "content": "A7."}
 TOOL = {"name": "T7", "description": "", "parameters": {"type": "object", "properties": {}}}
-NO_REASONING, SEAM = "\ue000H7", "\ue000P7"  # placeholders, which are taken out again
+# Markers that are removed after rendering: for empty reasoning, and for where a prefill ends.
+NO_REASONING, SEAM = "\ue000H7", "\ue000P7"
 OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought)\w*)>(\s*)\Z")
 OWN_KEYS = ("role", "tool_call_id", "instruction", "input", "train")  # shape a turn, add no text
 MAX_CHARACTERS = 2**20  # tokenized at once, as the tokenizer needs 200 bytes for each
@@ -35,9 +36,7 @@ def holds(text: str, part: str) -> bool:
 
 
 class Template:
-    def __init__(
-        self, tokenizer: Any, source: str, tool_source: str = "", kwargs: Any = ()
-    ) -> None:
+    def __init__(self, tokenizer: Any, source: str, tool_source: str, kwargs: Any) -> None:
         """`tool_source` serves rows that define tools; `kwargs` are the template's variables."""
         self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
         self.source, self.tool_source = source, tool_source or source
@@ -53,7 +52,7 @@ class Template:
             calls = [tool_call({"id": i, "name": "C7", "arguments": {"a": "C7"}}) for i in ids]
             return probe(USER, ANSWER | {"content": "", "tool_calls": calls}, tools=[TOOL])
 
-        self.takes_parts = False  # those of vision models want content as a list
+        self.takes_parts = False  # try plain strings first; vision models want a list of parts
         self.takes_parts = "Q7?" not in probe(USER)
         self.has_system = "S7" in probe({"role": "system", "content": "S7"}, USER)
         self.has_tools, call = "T7" in probe(USER, tools=[TOOL]), probe_calls("call00001")
@@ -151,7 +150,10 @@ class Template:
     def split(self, history: list[Turn], answer: Turn) -> tuple[str, str]:
         """The prompt exactly as at inference, and the answer up to a token that stops sampling."""
         prompt, prefill = self.render(history, True), answer.get("prefill")
-        content = (prefill + SEAM if prefill else "") + answer["content"].removesuffix(self.end)
+        content = answer["content"]
+        if self.end and content.rstrip().endswith(self.end):  # it was templated already
+            content = content.rstrip().removesuffix(self.end)
+        content = (prefill + SEAM if prefill else "") + content
         text = self.continuation(prompt, history, answer | {"content": content, "prefill": ""})
         end = self.call_end if "tool_calls" in answer and self.end not in text else self.end
         text = (text.rpartition(end)[0] if end and end in text else text) + end

@@ -110,7 +110,8 @@ class PackedDecoder(Decoder):
         super().__init__(policy, places, capacity)
         self.cache: dict[Any, list[Tensor]] = {}  # layer → keys, values: [places, kv heads, L, D]
         self.lengths: list[int] = []  # of the sequences, which fill the first places
-        self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)  # a copy
+        # The lengths again, on the device.
+        self.positions = torch.zeros(places, dtype=torch.long, device=policy.device)
         self.kernel = decode_kernel(policy.device, policy.dtype)
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:

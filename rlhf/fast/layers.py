@@ -53,7 +53,10 @@ def replace_slow_layers(model: Backbone) -> None:
 
 
 def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor) -> Tensor:
-    """`center` was taken out of the weight, as `logprobs.center_of` explains."""
+    """`center` was taken out of the weight, as `logprobs.center_of` explains.
+
+    A weight of three dimensions has been split into a block for each CPU thread.
+    """
     if weight.ndim == 3 and (tokens := x.numel() // x.shape[-1]) <= FEW_TOKENS:
         # A CPU repacks the right side of a product, so we put the small matrix there.
         y = torch.bmm(weight, x.reshape(tokens, -1).T.expand(len(weight), -1, -1))

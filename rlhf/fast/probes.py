@@ -18,6 +18,13 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 @torch.no_grad()
+def overflows(model: Backbone) -> bool:
+    """Whether a policy's log-probs, or a classifier's logits, are NaN on a few tokens."""
+    output = model(model.collate([Example([Sequence.join([1, 2], [0])])]))
+    return bool(getattr(output, "logp", output).isnan().any())
+
+
+@torch.no_grad()
 def is_causal(policy: Policy) -> bool:
     """Whether a token's output ignores what follows it. Padding on the right depends on this."""
     ids = torch.tensor([[1, 2], [1, 0]], device=policy.device)

@@ -40,6 +40,7 @@ def cached_decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_si
             else:
                 served, drawn = active, []
                 for _ in range(min(ahead, *(job.room for job in active))):
+                    tokens = tokens.clamp(min=0)  # NO_TOKEN is no id; `job.add` raises for it
                     tokens = choose(decoder.decode_step(tokens), active, steer)
                     drawn.append(tokens)
 

@@ -5,6 +5,7 @@ A subclass that only changes a default keeps the flag's help and checks.
 
 import importlib.util
 import math
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -54,6 +55,7 @@ class Flags:
 
     def is_chosen(self, name: str) -> bool:
         """Whether a flag was given, passed to the constructor, or has a script's own default."""
+        # `stock` holds this library's own default, before any script overrides it.
         ours = (group for group in type(self).__mro__ if group.__module__ == __name__)
         stock = next((flags for group in ours if hasattr(flags := group(), name)), type(self))
         return name in self.given or getattr(self, name) != getattr(stock, name)
@@ -87,7 +89,8 @@ class ModelFlags(Flags):
     max_length: int | None = flag(1024, "tokens in prompt + answer", at_least=2)
     max_prompt_length: int | None = flag(None, "tokens that a cut prompt keeps; if unset, half of "
                                          "--max_length", aliases=["max_source_length"], at_least=1)
-    rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names", commas=True,
+    rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names; OLD may be a "
+                                     "path, as turns.0", commas=True,
                                      may_change=True)
     seed: int = flag(0, "decides the split, the batches and the samples", at_least=0, below=2**32)
     # New flags are keyword-only, so that the released ones keep their positions.
@@ -228,13 +231,18 @@ class RunFlags(Flags):
     overwrite_output_dir: bool = flag(False, "replace an earlier result there", may_change=True)
     resume: bool = flag(False, "from the newest whole checkpoint, or else the start",
                         may_change=True)
-    save_steps: int = flag(0, "between checkpoints; 0: only when stopped", at_least=0,
+    save_steps: int = flag(0, "between checkpoints; 0: none that stay", at_least=0,
                            may_change=True)
     save_total_limit: int | None = flag(None, "checkpoints to keep", at_least=1, may_change=True)
     eval_steps: int = flag(0, "between evaluations; 0: only at the start and the end", at_least=0,
                            may_change=True)
     report_to: str = flag("none", "beside metrics.jsonl", choices=["none", "tensorboard", "wandb"],
                           aliases=["log_with"], may_change=True)
+    _: KW_ONLY
+    save_minutes: float = flag(30.0, "between saves of one rolling checkpoint, which a run that "
+                               "ends well removes; 0: none", at_least=0, may_change=True)
+    save_dtype: str = flag("float32", "of the final model; checkpoints stay exact",
+                           choices=["float32", "bfloat16", "float16"], may_change=True)
 
     def check(self) -> None:
         super().check()
@@ -260,6 +268,9 @@ class SamplingFlags(Flags):
         super().check()
         if "" in self.stop_sequences:
             raise UserError("an empty stop sequence would end every sample at once. Remove it.")
+        for stop in (stop for stop in self.stop_sequences if re.search(r"\\[nrt]", stop)):
+            notice(f"the stop sequence {stop} holds a backslash, so it will hardly match. For a "
+                   "new line, write $'\\n' in a shell, or \"\\n\" in a --config file.")
 
 
 @dataclass

@@ -250,7 +250,8 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
         from_file.get(x) not in (None, typed.get(x)) for x in rewards
     ):
         notice(f"the reward on the command line replaces that of {config}")
-    alternatives = typed.keys() - rewards if rewards <= typed.keys() else typed  # both: a sum
+    # If both kinds of reward are typed, they add up, and neither clears anything in the config.
+    alternatives = typed.keys() - rewards if rewards <= typed.keys() else typed
     displaced = {other for name in alternatives for other in DISPLACES.get(name, [])}
     settings = {name: x for name, x in from_file.items() if name not in displaced} | typed
     if "num_train_epochs" in settings:

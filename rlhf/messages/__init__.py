@@ -25,7 +25,8 @@ def notice(text: str) -> None:
 
 def progress(items: Iterable[Any] | None, label: str = "evaluating", **options: Any) -> tqdm:
     """A bar for work that may be long. It appears after two seconds, and goes at the end."""
-    return tqdm(items, label, leave=False, delay=BAR_DELAY, disable=rank() != 0, **options)
+    options |= {"disable": True} if rank() != 0 else {}
+    return tqdm(items, label, leave=False, delay=BAR_DELAY, **options)
 
 
 def first_line(error: BaseException) -> str:

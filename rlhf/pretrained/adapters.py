@@ -136,6 +136,33 @@ def trained_state(net: Any) -> dict[str, torch.Tensor]:
     return {PREFIX + name: p.detach() for name, p in net.named_parameters() if p.requires_grad}
 
 
+def embedding_names(net: Any) -> list[str]:
+    """The names of the weights that have a row for each token, the input embedding's first."""
+    modules = [net.get_input_embeddings(), net.get_output_embeddings()]
+    weights = [p for m in modules if m is not None for p in getattr(m, "base", m).parameters()]
+    names = [*net.named_parameters(remove_duplicate=False)]
+    return [name for weight in weights for name, p in names if p is weight]
+
+
+def fit_vocabulary(net: Any, source: Source) -> None:
+    """An adapter that was trained on resized embeddings carries them, so take on their size."""
+    stored = read_weights(source)
+    for name in embedding_names(net):
+        x = stored.get(PREFIX + name, stored.get(PREFIX + ".base.".join(name.rsplit(".", 1))))
+        if x is not None and len(x) != len(net.get_input_embeddings().weight):
+            net.resize_token_embeddings(len(x), mean_resizing=False)
+
+
+def read_weights(source: Source) -> dict[str, torch.Tensor]:
+    if not (path := source.file(WEIGHTS)):
+        raise UserError(f"{source.adapter} has no {WEIGHTS}. Save it again, as safetensors.")
+    with loading(f"the adapter {source.adapter}"):
+        stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
+    # Beside an embedding that trains whole, peft may save both copies that it keeps of it.
+    spare = re.compile(r"\.(modules_to_save|original_module)\.")
+    return {key: x for key, x in stored.items() if not spare.search(key)}
+
+
 def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) -> None:
     """`also_train` names a new classifier's head, which trains whole beside the adapter."""
     with loading(f"the adapter {source.adapter}"):
@@ -150,9 +177,7 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     f"{source.adapter} uses {key}={value}, which is not implemented here. "
                     "Merge it with peft, and give the merged model."
                 )
-        if not (path := source.file(WEIGHTS)):
-            raise UserError(f"{source.adapter} has no {WEIGHTS}. Save it again, as safetensors.")
-        stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
+        stored = read_weights(source)
     targets = matching(net, config["target_modules"])
     if any(config.get(key) is not None for key in ("exclude_modules", "layers_to_transform")):
         targets = [name for name in targets if f"{PREFIX}{name}.lora_A.weight" in stored]
@@ -168,6 +193,10 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
     stored = {key: x for key, x in wanted.items() if key.startswith(new)} | stored
     wrong = [key for key, x in wanted.items() if key not in stored or stored[key].shape != x.shape]
     frozen = {PREFIX + name: x for name, x in net.state_dict().items()}
+    # Embeddings that the adapter carries replace the base's, and are saved with it again.
+    carried = {PREFIX + name for name in embedding_names(net)} & stored.keys() - wanted.keys()
+    wanted |= {key: frozen[key] for key in carried if frozen[key].shape == stored[key].shape}
+    net.carried_weights = {key: stored[key].clone() for key in carried}
     for key in stored.keys() - wanted.keys():  # peft may add copies of weights that never trained
         if key not in frozen or not torch.equal(stored[key].to(frozen[key]), frozen[key]):
             wrong.append(key)
@@ -183,7 +212,7 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
 
 def stored_labels(source: Source) -> int:
     """An adapter's config does not say how many labels its head has; the head's shape does."""
-    stored = load_file(path) if source.adapter and (path := source.file(WEIGHTS)) else {}
+    stored = read_weights(source) if source.adapter else {}
     heads = (
         "score.weight",
         ".classifier.weight",
@@ -196,7 +225,9 @@ def stored_labels(source: Source) -> int:
 def save_adapter(net: Any, folder: Path) -> None:
     base, revision = net.name_or_path, getattr(net, "revision", None)
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    state = {key: x.contiguous() for key, x in trained_state(net).items()}
+    carried = getattr(net, "carried_weights", {})
+    state = {key.replace(".base.", ".base_layer."): x for key, x in carried.items()}
+    state |= {key: x.contiguous() for key, x in trained_state(net).items()}
     save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
     origin = {"base_model_name_or_path": base, "revision": revision}
     write_json(folder / "adapter_config.json", net.adapter_config | origin)

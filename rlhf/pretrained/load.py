@@ -102,7 +102,11 @@ def read_net(
     with loading(f"the model {source.base}"):
         options |= source.options(source.base)
         net, report = auto.from_pretrained(
-            source.base, dtype="auto", output_loading_info=True, **options
+            source.base,
+            dtype="auto",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
     net.revision = source.revisions.get(source.base)  # a saved adapter must name it
     if "text_config" in config.sub_configs:
@@ -120,8 +124,12 @@ def load_net(
 ) -> tuple[Any, list[str]]:
     """The model with its adapter, if it has one, and the names of its modules with new weights."""
     labels = 1 if new_head else adapters.stored_labels(source) if classifier else 0
-    options = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
-    net, missing = read_net(args, source, classifier, **options)
+    net, missing = read_net(args, source, classifier, **({"num_labels": labels} if labels else {}))
+    if classifier and missing and not labels:  # a config that lists no labels is taken to have two
+        del net
+        net, missing = read_net(args, source, classifier, num_labels=1)
+    if source.adapter:
+        adapters.fit_vocabulary(net, source)
     grown, head = grow_vocabulary(net, tokenizer), []
     if new_head:
         children = net.named_children()
@@ -221,6 +229,17 @@ def place(model: Backbone, device: torch.device) -> None:
     if not is_quantized(net):
         net.to(device)  # its buffers
     replace_slow_layers(model)
+
+
+def flags_if_overflowing(model: Backbone, args: F) -> F | None:
+    """If `auto` chose float16 and the model overflows it, the flags with which to load it again."""
+    if model.dtype != torch.float16 or not probes.overflows(model):
+        return None
+    name = model.net.name_or_path
+    if args.torch_dtype != "auto":
+        raise UserError(f"{name} overflows float16. Use --torch_dtype float32.")
+    notice(f"{name} overflows float16, so it runs in float32")
+    return dataclasses.replace(args, torch_dtype="float32")
 
 
 def pack(model: Backbone, max_length: int | None) -> None:

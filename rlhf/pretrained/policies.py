@@ -14,9 +14,7 @@ from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError, notice
 from rlhf.model import Policy
 from rlhf.pretrained import adapters, load
-from rlhf.pretrained.source import Source
-
-HEADS = "heads.safetensors"
+from rlhf.pretrained.source import HEADS, Source
 
 
 def load_policy(
@@ -45,6 +43,9 @@ def load_policy(
 
     policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
     load.place(policy, device)
+    if wider := load.flags_if_overflowing(policy, args):
+        del policy, net
+        return load_policy(wider, tokenizer, lora_dropout=lora_dropout)
     if not probes.is_causal(policy):
         raise UserError(
             f"{source.name} lets a token see later ones, as an encoder does. Give a causal "
@@ -79,6 +80,11 @@ def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:
             k: x.shape for k, x in heads.state_dict().items()
         }:
             heads.load_state_dict(stored)
+        elif getattr(args, "max_steps", None) == 0:
+            raise UserError(
+                f"the heads in {path} are of another kind, so random ones would be evaluated. "
+                "Give the flags or --config that they were trained with."
+            )
         else:
             notice(f"the heads in {path} are of another kind, so new ones start here")
     policy.heads = heads.to(policy.device)
@@ -133,17 +139,23 @@ def load_steering(model: Any, path: str, beta: float) -> Callable[[Tensor, Tenso
     return steer
 
 
-def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int) -> None:
-    """Unseen tokens have nearly the same `lm_head` rows, so a frozen head cannot emit one."""
+def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int, trained: list[int]) -> None:
+    """Unseen tokens have nearly the same `lm_head` rows, so a frozen head cannot emit one.
+
+    Looks at the end token, and at those of `trained` that were added to the tokenizer.
+    """
     head = policy.net.get_output_embeddings()
     if any(p.requires_grad for p in head.parameters()):
         return
-    row = head.weight[end_id].float()
-    distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.weight.split(4096)])
-    if (distances < 0.1 * distances.median()).sum() > 1:
+    ids = sorted({end_id, *(tokenizer.added_tokens_decoder.keys() & trained)})
+    rows = head.weight[ids].float()
+    distances = torch.cat([torch.cdist(rows, part.float()) for part in head.weight.split(4096)], 1)
+    twins = (distances < 0.1 * distances.median(1, keepdim=True).values).sum(1).tolist()
+    if stuck := [i for i, count in zip(ids, twins, strict=True) if count > 1]:
         name = next(name for name, module in policy.net.named_modules() if module is head)
+        tokens = ", ".join(map(tokenizer.decode, stuck[:5]))
         notice(
-            f"the head is frozen and cannot tell {tokenizer.decode(end_id)} from other untrained "
-            f"tokens, so the model may never stop. Add --modules_to_save {name}, or choose a "
-            "template that ends turns with EOS."
+            f"the head is frozen and cannot tell {tokens} from other untrained tokens, so the "
+            f"model may never {'stop' if end_id in stuck else 'learn them'}. "
+            f"Add --modules_to_save {name}, or use only tokens that the model knows."
         )

@@ -22,7 +22,11 @@ def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardMode
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     tokenizer.model_max_length = args.max_length
-    return as_reward_model(net, args, tokenizer, form, args.max_length)
+    model = as_reward_model(net, args, tokenizer, form, args.max_length)
+    if wider := load.flags_if_overflowing(model, args):
+        del model, net
+        return new_reward_model(wider, tokenizer, form)
+    return model
 
 
 def load_reward_model(
@@ -32,7 +36,11 @@ def load_reward_model(
     net, _ = load.load_net(args, source, tokenizer, classifier=True)
     if source.adapter:  # it has no config of its own to hold the pad id
         net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    return as_reward_model(net.requires_grad_(False), args, tokenizer, form, max_length)
+    model = as_reward_model(net.requires_grad_(False), args, tokenizer, form, max_length)
+    if wider := load.flags_if_overflowing(model, args):
+        del model, net
+        return load_reward_model(wider, source, tokenizer, form, max_length)
+    return model
 
 
 def load_critic(args: TuningFlags, name: str, like: Policy) -> Critic:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from rlhf.flags.groups import ModelFlags, TrainingFlags
@@ -13,8 +16,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Backbone, backbone_of
 from rlhf.pretrained import adapters
 from rlhf.pretrained.load import load_net, read_net
-from rlhf.pretrained.policies import HEADS
-from rlhf.pretrained.source import FORMAT, USAGE, Source, loading, write_json
+from rlhf.pretrained.source import FORMAT, HEADS, USAGE, Source, loading, write_json
 
 PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
@@ -27,31 +29,63 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
     config = net.generation_config
     try:
         config.validate(strict=True)
-    except ValueError:  # transformers loads such a config, but would refuse to save it
-        config = net.generation_config = type(config)(eos_token_id=config.eos_token_id)
+    except ValueError:  # transformers loads a temperature without do_sample, but will not save it
+        lenient = {"validate": lambda *_, **__: None}
+        config.__class__ = type(type(config).__name__, (type(config),), lenient)
     own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     config.eos_token_id = [i for i in dict.fromkeys([*end_ids, *own]) if i is not None]
     config._from_model_config = False
     return config.eos_token_id
 
 
+@contextmanager
+def stored_as(dtype: torch.dtype | None, weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Round the weights for the length of the block."""
+    exact = {p: p.data for p in weights if dtype and p.is_floating_point() and p.dtype != dtype}
+    if dtype and any(x.abs().max() > torch.finfo(dtype).max for x in exact.values()):
+        notice(f"some weights are too large for {dtype}, so the model is saved unrounded")
+        exact = {}
+    try:
+        for p in exact:
+            p.data = p.data.to(dtype=dtype)
+        yield
+    finally:
+        for p, x in exact.items():
+            p.data = x
+
+
 def save_model(
-    model: Backbone, tokenizer: Any, usage: dict[str, Any], args: TrainingFlags, folder: Path
+    model: Backbone,
+    tokenizer: Any,
+    usage: dict[str, Any],
+    folder: Path,
+    dtype: torch.dtype | None = None,
 ) -> None:
     net = model.net
     if hasattr(net, "adapter_config"):
-        adapters.save_adapter(net, folder)
+        with stored_as(dtype, (p for p in net.parameters() if p.requires_grad)):
+            adapters.save_adapter(net, folder)
         if net.can_generate():
             net.generation_config.save_pretrained(folder)
     else:
-        save_whole(net, tokenizer, folder)
+        save_whole(net, tokenizer, folder, dtype)
     if model.heads is not None:
         save_file(model.heads.state_dict(), folder / HEADS)
     tokenizer.save_pretrained(folder)
+    if sentencepiece := getattr(tokenizer, "sentencepiece_file", None):  # GGUF conversion reads it
+        (folder / "tokenizer.model").write_bytes(sentencepiece)
     write_json(folder / USAGE, {"format": FORMAT} | usage)
 
 
-def save_whole(net: Any, tokenizer: Any, folder: Path) -> None:
+def write_index(folder: Path) -> None:
+    """Without an index, vLLM and SGLang take every *.safetensors in a folder for the model's."""
+    if (path := folder / "model.safetensors").exists():  # else it is sharded, and has one
+        with safe_open(path, "pt") as file:
+            index = {"metadata": {}, "weight_map": dict.fromkeys(file.keys(), path.name)}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def save_whole(net: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
     """A model that also reads images keeps its class, its vision tower and its processor."""
     source = getattr(net, "multimodal_source", None)
     if source:
@@ -65,7 +99,11 @@ def save_whole(net: Any, tokenizer: Any, folder: Path) -> None:
                 net = with_vision_tower(net, source)
         except UserError as error:  # the trained weights must be saved all the same
             notice(f"saving without the vision tower or the processor of {source.base}: {error}")
-    net.save_pretrained(folder)
+    with stored_as(dtype, net.parameters()):
+        for part in (m for m in net.modules() if hasattr(m, "save_pretrained")):
+            part.config.dtype = net.dtype  # a tower loads in the type that its own config names
+        net.save_pretrained(folder)
+    write_index(folder)
 
 
 def with_vision_tower(net: Any, source: Source) -> Any:
@@ -84,9 +122,7 @@ def with_vision_tower(net: Any, source: Source) -> Any:
     return whole.float()  # the config names one type for all weights, and ours must not be rounded
 
 
-def save_merged(
-    model: Backbone, tokenizer: Any, usage: dict[str, Any], args: TrainingFlags, folder: Path
-) -> None:
+def merged_model(model: Backbone, tokenizer: Any, args: TrainingFlags) -> Backbone:
     """Merge the adapter in the output folder into a fresh base: the one in memory may be bf16."""
     unquantized = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
     source, classifier = Source.find(args, args.output_dir), not model.net.can_generate()
@@ -97,7 +133,7 @@ def save_merged(
         net.generation_config = model.net.generation_config
     merged = Backbone(net, torch.float32)
     merged.heads = model.heads
-    save_model(merged, tokenizer, usage, args, folder)
+    return merged
 
 
 def restore_weights(model: Backbone, args: ModelFlags, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What can be known of a model without its weights: where it is, its config and its tokenizer."""
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,16 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.flags.groups import ModelFlags
-from rlhf.messages import UserError, first_line
+import torch
 
-FORMAT = 2  # of everything that a run stores
+from rlhf.flags.groups import ModelFlags
+from rlhf.messages import UserError, first_line, notice
+
+FORMAT = 2  # of everything that a run stores; the first release wrote format 1
 USAGE = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
+HEADS = "heads.safetensors"
 NO_LIMIT = 2**31
+notice_once = functools.cache(notice)
 
 
 def read_json(path: Path | str) -> Any:
     return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_record(path: Path | str) -> dict[str, Any]:
+    """One of the JSON files that a run writes."""
+    try:
+        return dict(read_json(path))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from None
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -96,21 +109,38 @@ class Source:
 
     def file(self, filename: str, where: str | None = None) -> str | None:
         """The local path of one of its files, downloaded if need be, or None if there is none."""
-        from transformers.utils import cached_file
+        import huggingface_hub as hub
+        from huggingface_hub import errors
 
         where = where or self.adapter or self.base
+        if Path(where).is_dir():
+            return str(path) if (path := Path(where, filename)).is_file() else None
+        options = {"cache_dir": self.common["cache_dir"], "revision": self.revisions.get(where)}
         with loading(f"the model {where}"):
-            return cached_file(
-                where,
-                filename,
-                cache_dir=self.common["cache_dir"],
-                revision=self.revisions.get(where),
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
+            try:
+                return hub.hf_hub_download(where, filename, **options)
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                failure = first_line(error)
+
+        # The hub is away, or wants a login. As in transformers, go on with what is in the cache.
+        def cached(name: str) -> Any:
+            return hub.try_to_load_from_cache(where, name, **options)
+
+        if (known := cached(filename)) is not None:  # its path, or a mark that there is none
+            return known if isinstance(known, str) else None
+        if not hub.is_offline_mode() and filename == HEADS and isinstance(cached(USAGE), str):
+            raise UserError(
+                f"cannot ask the hub for the heads of {where}: {failure}. Try again, or set "
+                "HF_HUB_OFFLINE=1 to go on without them."
             )
+        if not hub.is_offline_mode():
+            notice_once(f"the hub will not say if {where} has a {filename}, so none is used")
+        return None
 
     def usage(self) -> dict[str, Any]:
-        usage = read_json(path) if (path := self.file(USAGE)) else {}
+        usage = read_record(path) if (path := self.file(USAGE)) else {}
         check_format(usage, self.name)
         return usage
 
@@ -128,6 +158,8 @@ class Source:
             tokenizer = AutoTokenizer.from_pretrained(name, **self.options(name))
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name} holds no tokenizer. Give --tokenizer_name_or_path.")
+        if path := self.file("tokenizer.model", name):  # read now, for the saved model
+            tokenizer.sentencepiece_file = Path(path).read_bytes()
         return tokenizer
 
 
@@ -135,5 +167,18 @@ def position_limit(config: Any, tokenizer: Any) -> int:
     config = config.get_text_config()
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
     limit = next((n for name in names if (n := getattr(config, name, None) or 0) > 0), NO_LIMIT)
-    # RoBERTa reserves two of its positions for an offset, which only its tokenizer records.
-    return min(limit, tokenizer.model_max_length) if tokenizer.cls_token else limit
+    if not tokenizer.cls_token:
+        return limit
+    return min(limit - position_offset(config), tokenizer.model_max_length)
+
+
+def position_offset(config: Any) -> int:
+    """RoBERTa and its kin number their positions from after the pad id, and no config says so."""
+    from transformers import AutoModel
+
+    if type(config) not in AutoModel._model_mapping:
+        return 0
+    with torch.device("meta"):
+        embeddings = getattr(AutoModel.from_config(config), "embeddings", None)
+    pad_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if pad_id is None else pad_id + 1

@@ -8,7 +8,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from rlhf.ddp import gather
 from rlhf.messages import UserError, first_line, notice
 from rlhf.pretrained.save import PROCESSOR_FILES
-from rlhf.pretrained.source import USAGE, check_format, read_json, write_json
+from rlhf.pretrained.source import USAGE, check_format, read_json, read_record, write_json
 from rlhf.run.distributed import on_main_rank
 
 STATE, README = "state.json", "README.md"
@@ -27,8 +27,13 @@ MODEL_FILES = (
     *MARKERS,
     *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "rlhf.json"),
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    "tokenizer.model",
     *("additional_chat_templates", "chat_template.json", *PROCESSOR_FILES),
 )
+
+
+class CannotSave(UserError):
+    """The disk refused a write."""
 
 
 def flush(path: Path) -> None:
@@ -63,8 +68,16 @@ def damage(checkpoint: Path) -> str | None:
             name for name, crc in state["files"].items() if checksum(checkpoint / name) != crc
         )
         return next((f"{name} has changed" for name in changed), None)
-    except (OSError, ValueError, KeyError) as error:
+    except (FileNotFoundError, ValueError, KeyError) as error:
         return first_line(error)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder. Of a symbolic link, delete the link and not its target."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Folder:
@@ -114,7 +127,7 @@ class Folder:
             )
 
     def read(self, name: str) -> dict[str, Any]:
-        return read_json(self.path / name) if (self.path / name).exists() else {}
+        return read_record(self.path / name) if (self.path / name).exists() else {}
 
     def has_model(self) -> bool:
         return any((self.path / marker).exists() for marker in MARKERS)
@@ -126,40 +139,52 @@ class Folder:
 
     def newest_whole_checkpoint(self) -> Path | None:
         for checkpoint in reversed(self.checkpoints()):
-            names = {path.name for path in checkpoint.iterdir()}
+            try:
+                names, fault = {path.name for path in checkpoint.iterdir()}, damage(checkpoint)
+            except OSError as error:  # it may well be whole
+                raise UserError(
+                    f"cannot read {checkpoint}: {first_line(error)}. Make it readable, or move it "
+                    "away to resume from the one before."
+                ) from None
             if names and names.isdisjoint((STATE, USAGE, "optimizer-0.safetensors")):
                 raise UserError(
                     f"{checkpoint} was made by another program. Give it as "
                     "--model_name_or_path, with another --output_dir."
                 )
-            if (fault := damage(checkpoint)) is None:
+            if fault is None:
                 return checkpoint
             notice(f"{checkpoint} is damaged ({fault}), so it is renamed and not used")
-            shutil.rmtree(damaged := checkpoint.with_suffix(".damaged"), ignore_errors=True)
+            remove(damaged := checkpoint.with_suffix(".damaged"))
             checkpoint.rename(damaged)
         return None
 
     def remove_model(self) -> None:
         for pattern in MODEL_FILES:  # markers first, so that half a model never opens
             for path in self.path.glob(pattern):
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+                remove(path)
         if (card := self.path / README).is_file():
             text = card.read_bytes()
             if text == signed(text.rpartition(b"<!--")[0]):
                 card.unlink()
 
-    def remove_checkpoints(self, keep: int = 0) -> None:
-        for checkpoint in self.checkpoints()[: -keep or None]:
-            self.clear_temporary()
-            checkpoint.rename(self.temporary)  # so that none is ever half deleted
+    def remove_checkpoint(self, checkpoint: Path) -> None:
+        self.clear_temporary()
+        checkpoint.rename(self.temporary)  # so that none is ever half deleted
         self.clear_temporary()
 
+    def remove_checkpoints(self, keep: int = 0) -> None:
+        for checkpoint in self.checkpoints()[: -keep or None]:
+            self.remove_checkpoint(checkpoint)
+
+    def remove_rolling(self, spare: int = 0) -> None:
+        """Delete the checkpoints that `--save_minutes` made, unless among the newest `spare`."""
+        for checkpoint in self.checkpoints()[: -spare or None]:
+            with suppress(OSError, ValueError):  # one that cannot be read is not ours to judge
+                if read_json(checkpoint / STATE).get("rolling"):
+                    self.remove_checkpoint(checkpoint)
+
     def clear_temporary(self) -> None:
-        if self.temporary.exists():
-            shutil.rmtree(self.temporary)
+        remove(self.temporary)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -175,7 +200,7 @@ class Folder:
             full = os.strerror(errno.ENOSPC) in str(error)
             found = self.checkpoints()
             last = f"{found[-1]} is still good" if found else "There is no earlier checkpoint"
-            raise UserError(
+            raise CannotSave(
                 f"cannot save to {self.path}: {'the disk is full' if full else first_line(error)}. "
                 f"{last}. Make room, then run again with --resume."
             ) from None
@@ -193,6 +218,7 @@ class Folder:
             self.flush_temporary()
             temporary.rename(self.path / f"checkpoint-{state['step']}")
             flush(self.path)
+        self.remove_rolling(spare=1)
         if keep:
             self.remove_checkpoints(keep)
 

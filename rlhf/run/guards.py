@@ -78,6 +78,7 @@ class Guard:
                     self.gradients[name] = few_values(p.grad).clone()
 
     def notice_if_unkept(self, optimizer: Optimizer) -> None:
+        self.counts.updates += not self.optimizers  # no other hook counts them then
         if optimizer not in [*self.optimizers, *map(local_part, self.optimizers), *self.unkept]:
             self.unkept.add(optimizer)
             notice(

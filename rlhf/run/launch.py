@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rlhf.ddp import rank, world_size
 from rlhf.fast.process import tune_process
+from rlhf.flags.groups import Flags
 from rlhf.flags.parser import F, parse
 from rlhf.messages import UserError, first_line
 from rlhf.run import distributed
@@ -50,8 +52,12 @@ def watch_main(main: Callable[[F], None], args: F) -> None:
             main(args)
     except Exception as error:
         # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
-        if args.active_run and (world_size() == 1 or not isinstance(error, torch.OutOfMemoryError)):
-            args.active_run.save_after_error()
+        if world_size() == 1 or not isinstance(error, torch.OutOfMemoryError):
+            # A script may have given its run a changed copy of the flags, so look at its variables.
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            flags = [x for frame in frames for x in frame.f_locals.values() if isinstance(x, Flags)]
+            for run in {x.active_run for x in flags} - {None}:
+                run.save_after_error()
         raise
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlhf.messages import say
+from rlhf.messages import notice, say
 from rlhf.run.rollouts import SignalWatch
 
 Row = dict[str, Any]
@@ -18,16 +18,22 @@ SHOWN_SAMPLES = 3
 
 def rows_up_to(path: Path, step: int) -> list[Row]:
     """Cut a log back to the end of `step`, and return its rows that describe the start."""
-    first = []
-    with path.open("a+b") as file:
-        file.seek(0)
-        end = 0
-        for line in file:
-            if step < 0 or not line.endswith(b"\n") or (row := json.loads(line))["step"] > step:
-                break
-            end += len(line)
+    first, damaged, temporary = [], 0, path.with_name(f".{path.name}")
+    path.touch()
+    with path.open("rb") as file, temporary.open("wb") as kept:
+        for line in file if step >= 0 else []:
+            try:
+                row = json.loads(line)
+                if not line.endswith(b"\n") or row["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                damaged += line.endswith(b"\n")  # a kill may well cut the last one short
+                continue
+            kept.write(line)
             first += [row] if row["step"] == 0 else []
-        file.truncate(end)
+    temporary.replace(path)
+    if damaged:
+        notice(f"{path} had damaged lines, which are dropped: {damaged}")
     return first
 
 

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data import Data
-from rlhf.flags.groups import TrainingFlags
+from rlhf.flags.groups import RunFlags, TrainingFlags
 from rlhf.flags.parser import declared
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
+from rlhf.pretrained.source import USAGE
 from rlhf.run.folder import Folder
 
-ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "learning_rate")
+ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "max_steps", "learning_rate")
+# These suit only one machine, or are settled by those above.
+NEVER_SHOWN = ("cache_dir", "device", "per_device_train_batch_size", "num_train_epochs")
 STEERING = """That model is not steered. With plain-rlhf installed, this applies its Q heads:
 
 ```python
@@ -47,13 +50,14 @@ def code(text: str) -> str:
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 
 
-def settings(args: TrainingFlags) -> list[str]:
-    """The flags that differ from the script's defaults and matter, a line each."""
+def settings(args: TrainingFlags, total_steps: int) -> list[str]:
+    """A config file that repeats the run: a line for each flag that is not the script's default."""
     defaults, lines = type(args)(), []
-    for name, (_, rules) in declared(type(args)).items():
-        value = getattr(args, name)
-        matters = value != getattr(defaults, name) and not rules.get("may_change")
-        if value is not None and (matters or name in (*ALWAYS_SHOWN, "eval_temperature")):
+    for name, (group, rules) in declared(type(args)).items():
+        value = total_steps if name == "max_steps" else getattr(args, name)
+        is_set = value != getattr(defaults, name) or name in (*args.given, *ALWAYS_SHOWN)
+        is_local = name in NEVER_SHOWN or (group is RunFlags and name != "save_dtype")
+        if value is not None and is_set and not is_local:
             if name != "stop_sequences":  # one may look like a path
                 value = without_folders(value, rules.get("path", False))
             lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")
@@ -77,7 +81,7 @@ def evaluation(log: Path) -> list[str]:
 def usage(generates: bool, is_adapter: bool) -> list[str]:
     task = "CausalLM" if generates else "SequenceClassification"
     auto = f"AutoPeftModelFor{task}" if is_adapter else f"AutoModelFor{task}"
-    labels = ", num_labels=1" if is_adapter and not generates else ""
+    labels = ", num_labels=1, ignore_mismatched_sizes=True" if is_adapter and not generates else ""
     return [
         "```python",
         f"from {'peft' if is_adapter else 'transformers'} import {auto}",
@@ -103,6 +107,8 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
         "pipeline_tag": "text-generation" if generates else "text-classification",
         "tags": ["plain-rlhf", *([method[1]] if method else []), *["lora"] * is_adapter],
     }
+    steps = folder.read(USAGE)["steps"]
+    early = f" (the script ended before step {data.total_steps})" * (steps < data.total_steps)
     kind = "language model" if generates else "reward model"
     start = code(base) if hub_name(base) else f"the local model {code(without_folders(base))}"
     lines = [
@@ -114,9 +120,9 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
         "",
         "## Training",
         "",
-        f"{data.total_steps} steps, drawn from {len(data.train)} examples, with these settings:",
+        f"{steps} steps{early}, drawn from {len(data.train)} examples, with these settings:",
         "",
-        *("```toml", *settings(args), "```", ""),
+        *("```toml", *settings(args, data.total_steps), "```", ""),
         *evaluation(folder.path / "metrics.jsonl"),
         *("## Use", "", *usage(generates, is_adapter)),
     ]

@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +19,12 @@ from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import MODEL_PART, GenerativeFlags, InferenceFlags
-from rlhf.generate import Completion, trim_at_stop
+from rlhf.generate import Completion, added_text, answer_text, trim_at_stop
 from rlhf.messages import UserError, notice, progress
 from rlhf.pretrained import load_reward_model
 from rlhf.pretrained.source import Source, position_limit
 from rlhf.reward import call_reward_fn, label_score
-from rlhf.run.distributed import spread
+from rlhf.run.distributed import Stopped, spread
 from rlhf.run.sampler import Sample
 
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
@@ -79,18 +80,27 @@ class Reward:
         return self.over_ranks(self.score, samples)
 
     def over_ranks(self, score: Scorer, samples: list[Sample]) -> list[float]:
-        """If scoring fails on any rank, the run saves its finished steps, and all ranks raise."""
+        """If scoring fails on any rank, the run saves its finished steps, and all ranks raise.
+
+        A signal does the same. Scoring might hang, or a checker that Ctrl-C has killed might give
+        a false 0, so the step is dropped and not finished.
+        """
+        run = self.args.active_run
 
         def work(own: range) -> list[float]:
             share = [samples[i] for i in own]
             prompts = [self.with_raw(s.prompt, s.completion) for s in share]
-            return score(prompts, [s.completion.text for s in share])
+            with run.stop_request.interrupting() if run and self.scorer else nullcontext():
+                return score(prompts, [s.completion.text for s in share])
 
         try:
             scores = spread(work, len(samples))
-        except Exception:
-            if run := self.args.active_run:
+        except Exception as error:
+            if run:
                 run.save_after_error()
+            if isinstance(error, Stopped):
+                run.close()
+                raise SystemExit(128 + error.args[0]) from None
             raise
         for sample, x in zip(samples, scores, strict=True):
             sample.reward_parts = x.parts if isinstance(x, Score) else {}
@@ -109,9 +119,9 @@ class Reward:
         stops, ids = self.args.stop_sequences, completion.ids
         facts |= {"completion_ids": list(ids), "ended": completion.ended}
         if self.wants_raw:
-            text = self.tokenizer.decode(ids, skip_special_tokens=True)
-            ended_by_token = completion.ended and trim_at_stop(text, stops) == text
-            facts[RAW] = trim_at_stop(self.tokenizer.decode(ids[: -ended_by_token or None]), stops)
+            ended_by_token = completion.ended and not answer_text(self.tokenizer, ids, stops)[1]
+            raw = added_text(self.tokenizer, ids[:-1] if ended_by_token else ids, special=True)
+            facts[RAW] = trim_at_stop(raw, stops)
         return replace(prompt, on_request=facts)
 
     def score(self, prompts: list[Prompt], completions: list[str]) -> list[Any]:
@@ -149,15 +159,14 @@ def weighted_sum(scorers: dict[str, Scorer], weights: dict[str, float]) -> Score
 def event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, as a client's connections belong to the loop that opened them."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:  # a task's sys.exit stops the loop, and must still reach whoever awaits it
+            with suppress(SystemExit):
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
-
-
-async def outcome(call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except SystemExit as error:  # it would end the loop's thread, and leave its caller waiting
-        return error
 
 
 def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
@@ -167,17 +176,16 @@ def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             result = function(*args, **kwargs)
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(outcome(result), event_loop()).result()
-        except SystemExit as error:
-            result = error
+            if inspect.iscoroutine(result):
+                return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
+            return result
+        except SystemExit as error:  # which could end the run as a success, with nothing saved
+            called = f"a reward function called sys.exit({error.code!r})"
+            raise UserError(f"{called}. Let it return scores, or raise an error.") from error
         except (TypeError, AttributeError) as error:
             if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
                 notice(NOT_MESSAGES)
             raise
-        if isinstance(result, SystemExit):
-            raise UserError(f"a reward function called sys.exit({result.code!r}). Return scores.")
-        return result
 
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
         rows = []
@@ -213,7 +221,12 @@ def check_reward(args: GenerativeFlags) -> None:
     if args.reward_model_name_or_path:
         source = Source.find(args, args.reward_model_name_or_path)
         config = source.config()
-        if not source.adapter and "ForSequenceClassification" in str(config.architectures):
+        named = "LABEL_1" not in config.id2label.values()  # else only the weights can tell
+        if (
+            named
+            and not source.adapter
+            and "ForSequenceClassification" in str(config.architectures)
+        ):
             find_label(config, args.reward_label)
 
 

@@ -1,7 +1,7 @@
 """The rows of rollouts.jsonl, and the notice that a run's rewards teach it nothing."""
 
 from collections import defaultdict
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -23,8 +23,8 @@ def token_pieces(tokenizer: Any, ids: list[int]) -> list[str]:
     def decode(start: int, end: int) -> str:
         return tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
 
-    pieces: list[str] = []
-    start = 0
+    before = tokenizer.encode("a", add_special_tokens=False)
+    ids, pieces, start = before + ids, list[str](), 0
     for end in range(1, len(ids) + 1):
         text, done = decode(start, end), len(pieces)
         if text.endswith("\ufffd") and end < len(ids):  # the next token may complete a character
@@ -32,7 +32,7 @@ def token_pieces(tokenizer: Any, ids: list[int]) -> list[str]:
         cuts = [common_prefix(decode(start, i), text) for i in range(done, end)] + [len(text)]
         pieces += [text[a:b] for a, b in pairwise(accumulate(cuts, max))]
         start = done
-    return pieces
+    return pieces[len(before) :]
 
 
 def brief(column: Any) -> Any:
@@ -48,9 +48,8 @@ def rollout_rows(
     examples: list[Example],
     per_token: dict[str, Tensor],
     limit: int,
-    group_size: int | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for the first `limit` samples with each set of tags, taken two from each group."""
+    """A row for `limit` samples with each set of tags: two answers to each of the first prompts."""
     lengths = [example.n_answer_tokens for example in examples]
     for name, x in per_token.items():
         if x.shape != (sum(lengths),):
@@ -59,8 +58,10 @@ def rollout_rows(
                 f"of the {sum(lengths)} answer tokens, in a flat tensor."
             )
     parts = {name: x.split(lengths) for name, x in per_token.items()} if samples else {}
+    neighbours = groupby(samples, lambda sample: sample.prompt.turns or sample.prompt.text)
+    places = [place for _, group in neighbours for place, _ in enumerate(group)]
     rows, chosen = [], defaultdict(list)
-    for i in sorted(range(len(samples)), key=lambda i: i % (group_size or 1) // 2):
+    for i in sorted(range(len(samples)), key=lambda i: places[i] // 2):
         chosen[str(samples[i].tags)].append(i)
     for i in sorted(i for indices in chosen.values() for i in indices[:limit]):
         sample, score, example = samples[i], scores[i], examples[i]

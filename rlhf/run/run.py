@@ -22,6 +22,7 @@ from rlhf.model import Backbone
 from rlhf.pretrained.load import choose_device
 from rlhf.run import distributed, settings
 from rlhf.run.distributed import StopRequest, all_ranks_reach, on_main_rank
+from rlhf.run.folder import CannotSave
 from rlhf.run.guards import Guard
 from rlhf.run.log import Log
 from rlhf.run.metrics import mean_of, reward_summary
@@ -74,7 +75,7 @@ class Run:
         self.args, self.data, self.total_steps = args, data, data.total_steps
         self.model: Any = None  # the run's result, which `keep` names
         self.step = 0  # the one under way, or else the last
-        self.finished_step, self.evaluated_step = 0, -1  # the last of each
+        self.finished_step, self.evaluated_step = 0, -1  # the last step of each kind
         self.current = Step()
         self.stop_request = StopRequest()
         self.logger = Log(show) if rank() == 0 else None
@@ -144,6 +145,8 @@ class Run:
                 if self.step < self.total_steps and (number := self.stop_request.on_any_rank()):
                     bar.close()
                     self.stop(number)
+                if self.saver.saved_step < self.step < self.total_steps and self.saver.is_overdue():
+                    self.save_rolling()
         except BaseException:  # after a normal end, signals wait until `save_model` is done
             self.stop_request.stop_listening()
             raise
@@ -201,9 +204,7 @@ class Run:
         examples = examples or [sample.as_example() for sample in samples]
         tensors = {name: x for name, x in per_token.items() if x is not None}
         limit = getattr(self.args, "num_logged_rollouts", LOGGED_ROLLOUTS)
-        rows = rollout_rows(
-            self.data.tokenizer, samples, scores, examples, tensors, limit, group_size
-        )
+        rows = rollout_rows(self.data.tokenizer, samples, scores, examples, tensors, limit)
         self.logger.rollouts(self.step, rows)
         self.current.scored += zip(scores, [sample.reward_parts for sample in samples], strict=True)
         self.current.ended += [sample.completion.ended for sample in samples]
@@ -248,13 +249,24 @@ class Run:
         if self.step > self.saver.saved_step or self.step == 0:
             self.write_checkpoint(self.step, self.args.save_total_limit)
 
-    def write_checkpoint(self, step: int, limit: int | None) -> None:
+    def save_rolling(self) -> None:
+        """Nobody asked for this checkpoint, so a disk too small for it must not end the run."""
+        saved_step = self.saver.saved_step
+        try:
+            self.write_checkpoint(self.step, limit=None, rolling=True)
+        except CannotSave as error:
+            notice(f"going on without a rolling checkpoint: {str(error).partition('. ')[0]}")
+            self.saver.saved_step, self.saver.saved_at = saved_step, time.monotonic()
+
+    def write_checkpoint(self, step: int, limit: int | None, rolling: bool = False) -> None:
+        if self.guard.counts.all_skipped and self.saver.holds_result:
+            return  # an untrained model must not replace the earlier result
         self.saver.saved_step = step  # even if it fails, so that the error leads to no second try
         self.guard.check()
         on_main_rank(lambda: self.saver.open_logs(self.logger))
         if self.logger:
             self.logger.sync()  # the logs on disk must reach at least as far as the checkpoint
-        progress = {"step": step, "evaluated_step": self.evaluated_step}
+        progress = {"step": step, "evaluated_step": self.evaluated_step, "rolling": rolling}
         self.saver.checkpoint(progress | asdict(self.guard.counts), limit)
 
     def save_after_error(self) -> None:
@@ -270,7 +282,7 @@ class Run:
                 return
             self.write_checkpoint(step, limit=None)
             if step == self.total_steps and counts.not_finite <= counts.updates:
-                on_main_rank(self.saver.final_model)
+                on_main_rank(lambda: self.saver.final_model(step))
             part_way = step < self.step and counts.updates > self.current.updates_before
             also = ", and some updates of the next, which will be repeated" if part_way else ""
             command = settings.resume_command(self.args)
@@ -292,10 +304,19 @@ class Run:
             if counts.not_finite > counts.updates:
                 self.save_after_error()
                 raise UserError(f"{counts.not_finite} {of_all} {DIVERGED}")
+            if counts.all_skipped:
+                raise UserError(
+                    f"all {counts.skipped} updates were skipped, so there is no model to save. If "
+                    "they overflowed float16, take more steps or try --torch_dtype float32."
+                )
             self.guard.check()
             on_main_rank(lambda: self.saver.open_logs(self.logger))
             if writes := bool(self.total_steps or self.args.merge_lora):
-                on_main_rank(self.saver.final_model)
+                # After a `break`, the step under way counts if it has changed the weights.
+                changed = counts.updates > self.current.updates_before
+                steps = self.step if changed else self.finished_step
+                on_main_rank(lambda: self.saver.final_model(steps))
+                on_main_rank(self.saver.folder.remove_rolling)
         finally:
             self.args.active_run = None
             self.stop_request.stop_listening()
@@ -311,6 +332,7 @@ class Run:
 
     def close(self) -> None:
         self.args.active_run = None
+        self.stop_request.stop_listening()
         if self.logger:
             self.logger.close()
         self.saver.folder.lock.release(force=True)

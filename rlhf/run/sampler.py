@@ -51,7 +51,7 @@ class PolicySampler:
         """A sample is a pure function of the weights, the seed, `step`, `draw` and its index.
 
         Unless given, `draw` counts a step's calls, so each has new random numbers. Evaluations
-        leave `step` at 0, where it does not count, so that they differ only by the weights.
+        leave `step` at 0, where `draw` stays 0, so that they differ only by the weights.
         Step 0 also samples at `--eval_temperature`, if that is set.
         """
         sampling = self.sampling
@@ -65,7 +65,7 @@ class PolicySampler:
             ids = [prompts[i].ids for i in own]
             seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in own]
             inputs = (self.policy, self.tokenizer, ids, seeds, sampling, steer)
-            with progress(None, "sampling", total=len(own)) as bar:
+            with progress(None, "sampling", total=len(own), disable=step > 0) as bar:
                 return generate(*inputs, None, self.args.sampling_batch_size, bar.update)
 
         completions = spread(work, len(prompts))

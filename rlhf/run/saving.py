@@ -5,10 +5,12 @@ NAME-0.safetensors, and a sharded optimizer has one for each rank.
 """
 
 import sys
+import time
 import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -18,10 +20,10 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from rlhf.data import Data
 from rlhf.ddp import gather, rank, world_size
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
-from rlhf.messages import UserError, first_line
+from rlhf.messages import UserError, first_line, notice
 from rlhf.model import Backbone, Policy
 from rlhf.pretrained.policies import warn_if_untrained
-from rlhf.pretrained.save import restore_weights, save_merged, save_model, stop_at
+from rlhf.pretrained.save import merged_model, restore_weights, save_model, stop_at
 from rlhf.pretrained.source import FORMAT, Source, write_json
 from rlhf.run import settings
 from rlhf.run.distributed import gather_results, on_main_rank
@@ -46,6 +48,7 @@ class Saver:
         self.folder = Folder(Path(args.output_dir))
         self.holds_result, self.resumes_from, self.earlier = on_main_rank(self.open_folder)
         self.first_step = self.saved_step = self.earlier["step"] if self.resumes_from else 0
+        self.saved_at = time.monotonic()
         self.base = Source.of(args).base  # found now, as it may have moved by the end
         self.kept: dict[str, Any] = {}
         # Optimizer state is saved under these names, so that any number of ranks can load it.
@@ -56,6 +59,11 @@ class Saver:
         args, folder = self.args, self.folder
         settings.check_no_input_is_replaced(args)
         holds_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
+        if args.max_steps == 0 and not args.resume and (folder.has_model() or folder.checkpoints()):
+            raise UserError(
+                f"--max_steps 0 would replace the model in {folder.path} with an untrained run. To "
+                "evaluate it, give it as --model_name_or_path, with another --output_dir."
+            )
         if not args.resume:
             return holds_result, None, {}
         checkpoint = folder.newest_whole_checkpoint()
@@ -69,7 +77,9 @@ class Saver:
         self.identity = settings.identity(args, data) | {"models": models}
         if isinstance(model, Policy):  # the saved model must stop where its turn ends
             stop_at(model.net, data.end_ids)
-            warn_if_untrained(model, data.tokenizer, data.end_id)
+            warn_if_untrained(
+                model, data.tokenizer, data.end_id, data.train_store.report.answer_ids
+            )
 
     def open_logs(self, log: Log | None) -> None:
         """On rank 0, and once: replace whatever the folder held with this run."""
@@ -122,24 +132,35 @@ class Saver:
         names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
         return self.data.usage | {"sampling": {name: getattr(self.args, name) for name in names}}
 
+    def is_overdue(self) -> bool:
+        """Whether `--save_minutes` have passed since the last checkpoint, by rank 0's clock."""
+        limit = 60 * self.args.save_minutes
+        return bool(limit) and gather(time.monotonic() - self.saved_at)[0] >= limit
+
     def checkpoint(self, progress: dict[str, Any], limit: int | None) -> None:
         """`progress` goes into state.json. Only the newest `limit` checkpoints are left."""
+        unsaved = []
 
-        def write() -> None:
+        def write(name: str, thing: Any, folder: Path) -> None:
+            if thing is self.model:
+                save_model(thing, self.data.tokenizer, self.usage(), folder)
+                return
+            try:
+                write_state(self.state(thing), name, folder / f"{name}-{rank()}.safetensors")
+            except UserError as error:  # it now holds something that cannot be saved
+                notice(f"saving without {name}: {error}")
+                unsaved.append(name)
+
+        def write_all() -> None:
             for name, thing in self.kept.items():
-                if not (rank() == 0 or is_sharded(thing)):
-                    continue
-                with self.folder.writing() as folder:
-                    if thing is self.model:
-                        save_model(thing, self.data.tokenizer, self.usage(), self.args, folder)
-                    else:
-                        write_state(
-                            self.state(thing), name, folder / f"{name}-{rank()}.safetensors"
-                        )
+                if rank() == 0 or is_sharded(thing):
+                    with self.folder.writing() as folder:
+                        write(name, thing, folder)
 
-        gather_results(write)
-        state = self.identity | progress | {"format": FORMAT}
+        gather_results(write_all)
+        state = self.identity | progress | {"format": FORMAT, "unsaved": unsaved}
         on_main_rank(lambda: self.folder.publish_checkpoint(state, limit))
+        self.saved_at = time.monotonic()
 
     def restore(self, things: dict[str, Any], checkpoint: Path) -> None:
         # Schedules come last, as they set the learning rates of their optimizers.
@@ -148,6 +169,8 @@ class Saver:
             try:
                 if thing is self.model:
                     restore_weights(self.model, self.args, checkpoint)
+                elif name in self.earlier.get("unsaved", ()):
+                    notice(f"{checkpoint} was saved without {name}, which starts afresh")
                 elif files and isinstance(thing, Optimizer):
                     self.restore_optimizer(thing, files)
                 elif files:
@@ -170,7 +193,7 @@ class Saver:
         with safe_open(path, "pt") as file:
             state = decode(read_header(file), file.get_tensor, device)
         if state or not isinstance(thing, GradScaler):  # a scaler that was off has no state
-            load_into(thing, state)
+            load_into(thing, state, {p.untyped_storage().data_ptr() for p in self.names})
         if isinstance(thing, LambdaLR):  # recompute the learning rate: the run may now be longer
             thing.last_epoch -= 1
             advance(thing, 1)
@@ -193,12 +216,16 @@ class Saver:
             group.update(old)
         local.load_state_dict(local.state_dict() | {"state": state})
 
-    def final_model(self) -> None:
+    def final_model(self, steps: int) -> None:
         """On rank 0. With `--merge_lora`, the adapter stays until the merged model is whole."""
-        usage = self.usage() | {"steps": self.data.total_steps}
-        for save in [save_model, save_merged] if self.args.merge_lora else [save_model]:
+        args, usage = self.args, self.usage() | {"steps": steps}
+        for merges in [False, True] if args.merge_lora else [False]:
+            dtype = getattr(torch, args.save_dtype) if merges == args.merge_lora else None
             with self.folder.writing() as folder:
-                save(self.model, self.data.tokenizer, usage, self.args, folder)
+                model = (
+                    merged_model(self.model, self.data.tokenizer, args) if merges else self.model
+                )
+                save_model(model, self.data.tokenizer, usage, folder, dtype)
             self.folder.publish_model()
-        text = model_card(self.args, self.data, self.model, self.base, self.folder)
+        text = model_card(args, self.data, self.model, self.base, self.folder)
         self.folder.publish_model_card(text)

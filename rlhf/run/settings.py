@@ -174,7 +174,14 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
         )
     for what in edited:  # only reported, as the edit may mend what stopped the run
         notice(f"{what} has changed since {where} was saved")
-    if total != old_total:
+    if total != old_total and "step" not in stored:
+        if not args.overwrite_output_dir:
+            raise UserError(
+                f"{where} holds a finished run of {old_total} steps, but no checkpoint. "
+                "Give it as --model_name_or_path, with another --output_dir; or, to train again "
+                "from step 0, add --overwrite_output_dir."
+            )
+    elif total != old_total:
         notice(f"the run had {old_total} steps and now has {total}, as has its schedule")
 
 

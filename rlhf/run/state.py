@@ -1,6 +1,7 @@
 """The state of anything that a run keeps, as a safetensors file. Nothing is pickled."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,18 @@ from torch import Tensor
 from rlhf.messages import UserError
 from rlhf.model import Backbone
 
+LONGEST_HEADER = 2**24  # safetensors limits its header, so a longer state is stored as a tensor
+
 
 def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
     """A state as JSON. Its tensors move into `tensors`, and a tag stands in for each."""
     if isinstance(value, Tensor):
         tensors[key] = value.detach()
         return {"$tensor": key, "cpu": value.is_cpu}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":  # of numbers
         return {"$array": encode(torch.from_numpy(value.copy()), key, tensors)}
+    if isinstance(value, Counter):
+        return {"$dict": encode(list(value.items()), key, tensors), "counter": True}
     if isinstance(value, dict) and all(isinstance(k, str) and k[:1] != "$" for k in value):
         return {k: encode(x, f"{key}:{k}", tensors) for k, x in value.items()}
     if isinstance(value, dict):
@@ -45,7 +50,8 @@ def decode(value: Any, read: Callable[[str], Tensor], device: Any = "cpu") -> An
         case {"$array": inner}:
             return decode(inner, read).numpy()
         case {"$dict": items}:
-            return dict(decode(items, read, device))
+            entries = dict(decode(items, read, device))
+            return Counter(entries) if value.get("counter") else entries
         case {"$tuple": items}:
             return tuple(decode(items, read, device))
         case dict():
@@ -62,6 +68,9 @@ def write_state(state: Any, name: str, path: Path) -> None:
         address = x.untyped_storage().data_ptr()
         tensors[key] = (x.clone() if address in seen else x).contiguous()
         seen.add(address)
+    if len(header) > LONGEST_HEADER:
+        tensors["$header"] = torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)
+        header = ""
     save_file(tensors, path, {"state": header})
 
 
@@ -69,6 +78,8 @@ def read_header(file: Any) -> Any:
     """Of an open file from `write_state`: the state, still to be decoded."""
     if header := (file.metadata() or {}).get("state"):
         return json.loads(header)
+    if header == "":
+        return json.loads(file.get_tensor("$header").numpy().tobytes())
     state: dict[str, Any] = {}  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
     for entry in file.keys():  # noqa: SIM118 (not a dict)
         weight, key = entry.rsplit(":", 1)
@@ -95,8 +106,35 @@ def state_of(thing: Any) -> Any:
     )
 
 
+def refilled(old: Any, new: Any, taken: set[int]) -> Any:
+    """Copy `new` into `old` where possible, so that the script's own references to it stay valid.
+
+    `taken` has the addresses that are not to be written to, or not again.
+    """
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        address = old.untyped_storage().data_ptr()
+        if address in taken or (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new
+        taken.add(address)
+        return old.copy_(new)
+    alike = any(isinstance(old, kind) and isinstance(new, kind) for kind in (dict, list, tuple))
+    if id(old) in taken or not alike:
+        return new
+    taken.add(id(old))
+    if isinstance(old, dict):
+        entries = {key: refilled(old.get(key), x, taken) for key, x in new.items()}
+        old.clear()
+        old.update(entries)
+        return old
+    items = [refilled(a, b, taken) for a, b in zip(old, new, strict=False)] + list(new[len(old) :])
+    if isinstance(old, tuple):
+        return tuple(items)
+    old[:] = items
+    return old
+
+
 @torch.no_grad()
-def load_into(thing: Any, state: Any) -> None:
+def load_into(thing: Any, state: Any, taken: set[int] | None = None) -> None:
     if isinstance(thing, Backbone):
         for name, x in state_of(thing).items():
             x.copy_(state[name])
@@ -104,12 +142,10 @@ def load_into(thing: Any, state: Any) -> None:
         thing.load_state_dict(state)
     elif isinstance(thing, Tensor):
         thing.copy_(state)
-    elif isinstance(thing, list):
-        thing[:] = state
-    elif isinstance(thing, dict):
-        thing.clear()
-        thing.update(state)
+    elif isinstance(thing, dict | list):
+        refilled(thing, state, taken or set())
     elif hasattr(thing, "__setstate__"):
         thing.__setstate__(state)
     else:
-        vars(thing).update(state)
+        fields = {name: getattr(thing, name, None) for name in state}
+        vars(thing).update(refilled(fields, state, taken or set()))

@@ -146,7 +146,7 @@ def test_a_reward_model_gets_one_bos(form):
 
 def test_a_chat_reward_model_reads_a_transcript_as_turns():
     reader, text = RewardEncoder(encoder("hh"), "chat"), "\n\nHuman: a\n\nAssistant:"
-    example, _ = reader.encode(chat(text), text, chat("", " b")[1:])
+    example = reader.completion(Prompt([], text, chat(text)), " b")
     assert tiny.tokenizer().decode(example.sequences[0].ids) == text + " b</s>"
 
 

@@ -168,3 +168,9 @@ def test_trls_flags_lead_to_real_ones_and_stand_in_the_manual():
         assert theirs not in ours and flag_here.split()[0][2:] in ours
         assert re.search(f"^\\|.*`{theirs}`.*\\|.*`{flag_here}", page, re.MULTILINE), theirs
     assert all(f"`{name}`" in page for name in ALWAYS_ON)
+
+
+def test_a_stop_string_with_a_shells_backslash_gets_a_notice(capsys):
+    for stop, notices in (("\nHuman:", 0), (r"\nHuman:", 1)):
+        parse(sample.Args, ["--model_name", "m", "--stop_sequences", stop])
+        assert capsys.readouterr().err.count("hardly match") == notices

@@ -185,3 +185,19 @@ def test_an_adapter_is_saved_though_the_one_that_it_began_from_is_gone(train, sa
     monkeypatch.setattr(Run, "save_model", lambda run: shutil.rmtree(start) or save(run))
     config = (train("sft", model=start, use_peft=True) / "adapter_config.json").read_text("utf-8")
     assert json.loads(config)["base_model_name_or_path"] == str(saved())
+
+
+def test_added_tokens_in_spare_rows_that_a_frozen_head_cannot_learn(train, tmp_path, capsys):
+    tokenizer = tiny.tokenizer()
+    net = tiny.model("llama", len(tokenizer) + 8)
+    net.lm_head.weight.data[-8:] = 0
+    net.save_pretrained(tmp_path / "model")
+    tokenizer.add_tokens(["<yes>", "<no>", "<unused>"])
+    tokenizer.save_pretrained(tmp_path / "model")
+    rows = [{"prompt": "good:", "completion": "<yes>"}, {"prompt": "bad:", "completion": "<no>"}]
+    flags = {"model": tmp_path / "model", "data": tiny.write(tmp_path / "a.jsonl", rows * 3)}
+    train("sft", use_peft=True, max_steps=1, **flags)
+    assert "cannot tell <yes>, <no> from" in capsys.readouterr().err
+    flags |= {"modules_to_save": "lm_head", "max_steps": 30, "learning_rate": 0.01}
+    assert running.steps(train("sft", use_peft=True, **flags))[-1]["loss"] < 0.5
+    assert "cannot tell" not in capsys.readouterr().err

@@ -58,9 +58,9 @@ def test_a_reward_that_fails_on_one_rank_lets_all_save(argv, train, tmp_path):
 
 
 def test_finished_steps_survive_any_error_in_a_script_and_its_mending(argv, train, tmp_path):
-    script = running.edited(
-        "sft", tmp_path, ("data.examples(step)", "[1 / (3 - step), data.examples(step)][1]")
-    )
+    error = ("data.examples(step)", "[1 / (3 - step), data.examples(step)][1]")
+    own_flags = ("    data = load", "    args = __import__('copy').copy(args)\n    data = load")
+    script = running.edited("sft", tmp_path, error, own_flags)
     ranks = running.Ranks(script, argv(script, tmp_path / "out"), 1, tmp_path / "log")
     assert ranks.wait() == [1] and "ZeroDivisionError" in ranks.output
     words = argv("sft", tmp_path / "out", resume=True)

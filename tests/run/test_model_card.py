@@ -1,12 +1,13 @@
 import json
 import re
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard
 
 from rlhf.run import saving
 from rlhf.run.model_card import code, hub_name
-from tests import running
+from tests import running, tiny
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,34 @@ def test_only_an_unedited_card_is_replaced(train, capsys):
         path.write_bytes(mine)
         train("sft", folder, **again)
         assert path.read_bytes() == mine and "is your own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["sft", "reward"])
+def test_the_cards_settings_repeat_the_run(train, saved, tmp_path, monkeypatch, script):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(saved(), "model")
+    rows = [{"ask": row.pop("prompt")} | row for row in tiny.pairs()]
+    flags = {
+        "data": tiny.write("a.jsonl", rows),
+        "validation_file": tiny.write("b.jsonl", rows[:2]),
+    }
+    flags |= {"template_name": "hh", "rename_columns": "ask=prompt", "model": "model"}
+    folder = train(script, max_steps=None, num_train_epochs=1, **flags)
+    settings = re.search("```toml(.*?)```", (folder / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    (tmp_path / "again.toml").write_text(settings, encoding="utf-8")
+    running.call(script, ["--config", "again.toml", "--output_dir", "again", "--device", "cpu"])
+    running.assert_identical(tmp_path / "again", folder)
+
+
+def test_the_card_counts_the_steps_before_a_break(train, tmp_path):
+    script = running.edited("sft", tmp_path, ("run.log(totals)", "if step == 2: break"))
+    text = (train(script, max_steps=50) / "README.md").read_text(encoding="utf-8")
+    assert "\n2 steps (the script ended before step 50)" in text
+
+
+def test_the_code_for_an_adapter_on_a_classifier_of_two_labels(train, saved, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(folder := train("reward", model=saved("bert", ("no", "yes")), use_peft=True))
+    text = (folder / "README.md").read_text(encoding="utf-8")
+    exec(re.search("```python(.*?)```", text, re.DOTALL)[1], names := {})
+    assert names["model"](**names["tokenizer"]("a", return_tensors="pt")).logits.shape == (1, 1)

@@ -95,7 +95,11 @@ async def exits_later(prompts):
     sys.exit(0)
 
 
-@pytest.mark.parametrize("name", ["exits", "exits_later"])
+async def exits_in_a_task(prompts):
+    return await asyncio.gather(*map(exits_later, prompts))
+
+
+@pytest.mark.parametrize("name", ["exits", "exits_later", "exits_in_a_task"])
 def test_a_function_cannot_end_the_run_as_a_success(name):
     with pytest.raises(UserError, match=r"called sys.exit\(0\)"):
         reward_of(name)(SAMPLES)

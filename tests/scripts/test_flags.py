@@ -7,7 +7,7 @@ from rlhf.flags.parser import declared
 from tests import running, tiny
 
 PPO = {"ppo_epochs": 1, "gamma": 0.5, "lam": 0.5, "cliprange": 1e-3, "cliprange_value": 1e-3}
-PPO |= {"ratio_threshold": 0.5, "init_kl_coef": 5, "adap_kl_ctrl": False, "kl_target": 1e-9}
+PPO |= {"ratio_threshold": 1 + 1e-5, "init_kl_coef": 5, "adap_kl_ctrl": False, "kl_target": 1e-9}
 PPO |= {"kl_horizon": 50, "early_stopping": False, "target_kl": 9, "reward_baseline": 3}
 PPO |= {"missing_eos_penalty": 3, "group_size": 2}
 GRPO = {"group_size": 3, "ppo_epochs": 1, "cliprange": 1e-3, "beta": 5, "missing_eos_penalty": 3}

@@ -11,6 +11,7 @@ import transformers as hf
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import train_ppo
+from rlhf.messages import UserError
 from tests import running, tiny
 from tests.data.helpers import chat
 
@@ -297,12 +298,12 @@ def test_checkpointing_recomputes_blocks_and_leaves_decoding_cached(train, monke
     assert counts == [(2, 14), (4, 14)]  # 2 blocks; 5 tokens fed one at a time, and the probe's 2
 
 
-def test_ppo_score_adjustments_and_the_ratio_guard(train):
+def test_ppo_score_adjustments_and_the_ratio_guard(train, tmp_path):
     [plain] = running.steps(train("ppo", max_steps=1))
-    folder = train(
-        "ppo", max_steps=1, reward_baseline=2, missing_eos_penalty=3, ratio_threshold=0.5
-    )
-    [row] = running.steps(folder)
+    flags = {"reward_baseline": 2, "missing_eos_penalty": 3, "ratio_threshold": 0.5}
+    with pytest.raises(UserError, match="all 4 updates were skipped"):
+        train("ppo", tmp_path / "out", max_steps=1, **flags)
+    [row] = running.steps(tmp_path / "out")
     assert plain["response_length"] == 6 and row["env/reward_mean"] == pytest.approx(
         plain["env/reward_mean"] - 5
     )
