@@ -57,6 +57,9 @@ evidence: $(VENV)/dev
 	$(BIN)/python -m benchmarks.learn_starter --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_ppo --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.clipping --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.learn_ilql --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.learn_hh --hh $(HH)
+	$(BIN)/python -m benchmarks.learn_arithmetic
 	$(BIN)/python -m benchmarks.learn_walks
 	$(BIN)/python -m benchmarks.learn_reviews --reviews $(REVIEWS)
 	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)

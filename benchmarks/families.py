@@ -220,7 +220,7 @@ def check_sampler(folder: Path, output: Path) -> str:
 def check_lora(folder: Path, output: Path) -> str:
     import peft
 
-    policy = load_policy(args := flags(folder, use_peft=True), tokenizer())
+    policy = load_policy(flags(folder, use_peft=True), tokenizer())
     train_a_step(policy)
     save_model(policy, tokenizer(), {}, output)
     stored = load_file(output / "adapter_model.safetensors")
@@ -237,7 +237,7 @@ def check_lora(folder: Path, output: Path) -> str:
 
 
 def check_reward(folder: Path, output: Path) -> str:
-    model = new_reward_model(args := flags(folder), tokenizer(), "text")
+    model = new_reward_model(flags(folder), tokenizer(), "text")
     train_a_step(model)
     save_model(model, tokenizer(), {}, output)
     net = plain(output, hf.AutoModelForSequenceClassification)
@@ -247,7 +247,7 @@ def check_reward(folder: Path, output: Path) -> str:
 
 
 def check_export(folder: Path, output: Path) -> str:
-    policy = load_policy(args := flags(folder), tokenizer())
+    policy = load_policy(flags(folder), tokenizer())
     train_a_step(policy)
     save_model(policy, tokenizer(), {}, output)
     before, after = (hf.AutoConfig.from_pretrained(f).architectures for f in (folder, output))

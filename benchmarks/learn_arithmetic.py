@@ -60,7 +60,8 @@ def own_successes(work: Path) -> Path:
 
 
 def train(method: str, seed: int, work: Path) -> Path:
-    folder, flags = work / f"{method}-{seed}", {"seed": seed, "num_eval_prompts": 0}
+    folder = work / f"{method}-{seed}"
+    flags: dict[str, Any] = {"seed": seed, "num_eval_prompts": 0}
     if (folder / "adapter_config.json").exists():
         return folder
     if method in SCRIPTS:

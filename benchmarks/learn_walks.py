@@ -53,7 +53,9 @@ def make_task(rng: random.Random) -> tuple[Graph, list[dict[str, Any]]]:
     return graph, rows
 
 
-def learn(graph: Graph, rows: list[dict[str, Any]], work: Path, seed: int) -> list[float]:
+def learn(
+    graph: Graph, rows: list[dict[str, Any]], work: Path, seed: int, lam: float
+) -> list[float]:
     model = random_models.save_model(work / "model", "gpt2", NODES, seed, n_layer=6, n_embd=144)
     starts = [{"prompt": node, "graph": graph} for node in NODES[1:]] * 10
     flags: dict[str, Any] = {
@@ -65,7 +67,7 @@ def learn(graph: Graph, rows: list[dict[str, Any]], work: Path, seed: int) -> li
     flags |= {"eval_prompts_file": common.write_rows(work / "starts.jsonl", starts)}
     flags |= {"top_k": 10, "max_new_tokens": LONGEST - 1, "decode_beta": list(BETAS)}
     flags |= {"reward_fn": f"{__file__}:optimality", "sampling_batch_size": 200}
-    common.train("train_ilql", work / "run", **flags)
+    common.train("train_ilql", work / "run", lam=lam, **flags)
     return [common.read_log(work / "run")[-1][f"eval/reward@beta={beta}"] for beta in BETAS]
 
 
@@ -85,8 +87,9 @@ def main() -> None:
     rows: list[list[Any]] = [["trlx, on its graph", 0.35, *TRLX]]
     axis.plot(TRLX, "s--", color="grey", label=rows[0][0])
     for label, (graph, walks, seed) in tasks.items():
-        scores = learn(graph, walks, work, seed)
-        rows.append([label, statistics.fmean(walk["reward"] for walk in walks), *scores])
+        scores, far_sighted = (learn(graph, walks, work, seed, lam) for lam in (0, 0.98))
+        data = statistics.fmean(walk["reward"] for walk in walks)
+        rows += [[label, data, *scores], ["the same, at λ 0.98", data, *far_sighted]]
         axis.plot(
             scores, "o-", label=label, **({"alpha": 0.6} if "seed" in label else {"color": "black"})
         )

@@ -161,9 +161,13 @@ def steps(folder):
 
 
 def timeless(folder, old=False):
-    """`old` also leaves out the metrics of rollouts, which first-release scripts do not log."""
+    """`old` also leaves out the metrics that earlier releases' scripts do not log."""
     dropped = re.compile("time|cut_off|tied_groups" if old else "time")
-    return [{k: x for k, x in row.items() if not dropped.search(k)} for row in read_log(folder)]
+    rows = [{k: x for k, x in row.items() if not dropped.search(k)} for row in read_log(folder)]
+    for row in rows:
+        if old and "eval/losses/loss_q" in row:
+            row.pop("eval/accuracy", None)
+    return rows
 
 
 def weights(folder):

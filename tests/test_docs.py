@@ -29,7 +29,9 @@ def test_commands_run(saved, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
     for folder in ("recipes", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    rows = tiny.pairs()
+    rows, tokenizer = tiny.pairs(), tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}>{{ m.content }}</s>{% endfor %}>"
+    chat_model = tiny.save(tmp_path / "chat-model", tok=tokenizer)
     tiny.write("alpaca.json", [{"instruction": r["prompt"], "output": r["chosen"]} for r in rows])
     sides = [
         {k: f"\n\nHuman: {r['prompt']}\n\nAssistant:{r[k]}" for k in ("chosen", "rejected")}
@@ -64,12 +66,16 @@ def test_commands_run(saved, tmp_path, monkeypatch):
             else ["--config", "demo"]
         )
         for i, word in enumerate(map(str, flags)):
+            if start and words[start + i].endswith("-Instruct"):
+                flags[i] = chat_model
             if word.startswith("recipes/film_reviews.py:"):
                 assert f"def {word.partition(':')[2]}(" in text_of(ROOT / "recipes/film_reviews.py")
                 flags[i] = word.removeprefix("recipes/")
         if "demo" in flags:
             flags += ["--model_name", saved(), "--train_file", "hh.jsonl.gz"]
             flags += ["--reward_model_name_or_path", saved("bert", ("NEGATIVE", "POSITIVE"))]
+        if any(str(word).endswith("_arithmetic.toml") for word in flags):
+            flags += ["--model_name", chat_model, "--num_eval_prompts", "4"]
         flags += ["--max_steps", "1"] * (script != "sample") + ["--max_new_tokens", "4"] * (
             script != "reward"
         )
@@ -81,7 +87,7 @@ def test_commands_run(saved, tmp_path, monkeypatch):
         else:
             running.call(script, flags)
         ran.add(script)
-    assert ran == {*running.SCRIPTS, "sample", "dpo"}
+    assert ran == {*running.SCRIPTS, "sample", "dpo", "grpo"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

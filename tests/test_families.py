@@ -148,7 +148,7 @@ def test_a_merged_result_keeps_the_processor(saved, train, tmp_path):
 def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_path, capsys):
     start = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "start")
     plain(start).bfloat16().save_pretrained(start)
-    policy = load_policy(args := flags(start), families.tokenizer())
+    policy = load_policy(flags(start), families.tokenizer())
     families.train_a_step(policy)
     (tmp_path / "whole").mkdir()
     save_model(policy, families.tokenizer(), {}, tmp_path / "whole")

@@ -73,6 +73,7 @@ import itertools, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from rlhf import kernels
+from rlhf.fast import decode_kernel
 
 variants = [("*bf16", True), ("*fp32", False)]
 both = [kernels.forward_kernel, kernels.backward_kernel]

@@ -1,5 +1,6 @@
 """Speaking to the user: once, however many ranks there are, and around the progress bar."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -7,25 +8,29 @@ from typing import Any
 from tqdm import tqdm
 
 from rlhf import UserError as UserError
-from rlhf.ddp import rank
 
 BAR_DELAY = 2  # seconds
 
 
+def is_main_rank() -> bool:
+    """Not `ddp.rank`, as the report runs without torch."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def say(text: str) -> None:
-    if rank() == 0:
+    if is_main_rank():
         tqdm.write(text)
         sys.stdout.flush()
 
 
 def notice(text: str) -> None:
-    if rank() == 0:
+    if is_main_rank():
         tqdm.write(f"notice: {text}", file=sys.stderr)
 
 
 def progress(items: Iterable[Any] | None, label: str = "evaluating", **options: Any) -> tqdm:
     """A bar for work that may be long. It appears after two seconds, and goes at the end."""
-    options |= {"disable": True} if rank() != 0 else {}
+    options |= {} if is_main_rank() else {"disable": True}
     return tqdm(items, label, leave=False, delay=BAR_DELAY, **options)
 
 

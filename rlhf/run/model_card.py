@@ -129,6 +129,6 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
     if is_adapter and not hub_name(base):
         lines += ["The adapter needs that local model, whose path is in `adapter_config.json`.", ""]
     if isinstance(model.heads, ILQLHeads):
-        *_, beta = [1.0, *getattr(args, "decode_beta", [])]  # the last, if there is any
+        beta = (getattr(args, "decode_beta", None) or [1.0])[-1]
         lines.append(STEERING.format(args=args, beta=beta))
     return "\n".join(lines) + "\n"
