@@ -25,7 +25,7 @@ from benchmarks.sentiment import (
 from rlhf.pretrained.source import write_json
 
 CLEAR_GAP = 3.0  # of reward, for two samples to make a pair
-CROWDED = {"ORPO β 2": (-20, -20), "ILQL β 3": (-8, 12), "ILQL β 6": (5, -13)}  # labels' offsets
+CROWDED = {"ORPO β 2": (-20, -20), "ILQL β 3": (8, -7), "ILQL β 6": (5, -13)}  # labels' offsets
 POINTS = common.ROOT / "docs/images/compare.json"
 ILQL_STARTER = common.ROOT / "recipes/ilql_starter.toml"
 Points = dict[str, list[Result]]  # a setting → its result for each seed

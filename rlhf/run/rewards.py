@@ -99,6 +99,7 @@ class Reward:
             if run:
                 run.save_after_error()
             if isinstance(error, Stopped):
+                notice(f"stopped while scoring step {run.step}, which --resume will score again")
                 run.close()
                 raise SystemExit(128 + error.args[0]) from None
             raise
@@ -221,12 +222,9 @@ def check_reward(args: GenerativeFlags) -> None:
     if args.reward_model_name_or_path:
         source = Source.find(args, args.reward_model_name_or_path)
         config = source.config()
-        named = "LABEL_1" not in config.id2label.values()  # else only the weights can tell
-        if (
-            named
-            and not source.adapter
-            and "ForSequenceClassification" in str(config.architectures)
-        ):
+        # With an adapter, or with no names for the labels, only the weights can tell.
+        is_known = not source.adapter and "LABEL_1" not in config.id2label.values()
+        if is_known and "ForSequenceClassification" in str(config.architectures):
             find_label(config, args.reward_label)
 
 
