@@ -117,7 +117,8 @@ class Job:
         stops = self.sampling.stop_sequences
         piece = self.tokenizer.decode(token) if stops else ""
         # Alone, a token may lose its space, or be only a part of a character.
-        return any(stop[-1] in piece or stop[-1] == " " or not stop[-1].isascii() for stop in stops)
+        ends = (stop[-1:] for stop in stops)
+        return any(end in piece or end == " " or not end.isascii() for end in ends)
 
     def add(self, token: int) -> None:
         """An end token ends the sample, and so does a token that completes a stop string."""
