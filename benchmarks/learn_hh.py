@@ -10,12 +10,13 @@ from benchmarks.learn_compare import ILQL_STARTER
 
 TRAIN, HELD_OUT, LONGEST = 600, 300, 600  # pairs; and characters in a side, so that a CPU suffices
 SHARED = {"shared_q_head": True, "head_width": 64, "two_qs": False, "cql_scale": 0}
+HEADS: dict[str, Any] = {"table": {}, "shared": SHARED, "starter": {"config": ILQL_STARTER}}
 
 
 def costs(flags: dict[str, Any], work: Path) -> None:
     flags = flags | {"max_steps": 4, "batch_size": 4, "max_eval_samples": 1}
     common.table(["", "MB of heads", "seconds a step", "peak GB"], [])
-    for name, more in {"table": {}, "shared": SHARED, "starter": {"config": ILQL_STARTER}}.items():
+    for name, more in HEADS.items():
         peak = common.train("train_ilql", work / "cost", **flags | more)
         seconds = statistics.fmean(row["step_time"] for row in common.read_steps(work / "cost")[1:])
         common.row([name, (work / "cost/heads.safetensors").stat().st_size / 1e6, seconds, peak])
