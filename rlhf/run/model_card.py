@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data import Data
-from rlhf.flags.groups import RunFlags, TrainingFlags
+from rlhf.flags.groups import RunFlags, SamplingFlags, TrainingFlags
 from rlhf.flags.parser import declared
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
@@ -130,5 +130,6 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
         lines += ["The adapter needs that local model, whose path is in `adapter_config.json`.", ""]
     if isinstance(model.heads, ILQLHeads):
         beta = (getattr(args, "decode_beta", None) or [1.0])[-1]
-        lines.append(STEERING.format(args=args, beta=beta))
+        sampling = args if isinstance(args, SamplingFlags) else SamplingFlags()
+        lines.append(STEERING.format(args=sampling, beta=beta))
     return "\n".join(lines) + "\n"

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
+from rlhf.flags import TrainingFlags
 from rlhf.run import saving
 from rlhf.run.model_card import code, hub_name
 from tests import running, tiny
@@ -89,3 +90,10 @@ def test_the_code_for_an_adapter_on_a_classifier_of_two_labels(train, saved, mon
     text = (folder / "README.md").read_text(encoding="utf-8")
     exec(re.search("```python(.*?)```", text, re.DOTALL)[1], names := {})
     assert names["model"](**names["tokenizer"]("a", return_tensors="pt")).logits.shape == (1, 1)
+
+
+def test_the_card_of_an_ilql_script_that_has_no_sampling_flags(train, monkeypatch):
+    card = saving.model_card
+    monkeypatch.setattr(saving, "model_card", lambda _, *rest: card(TrainingFlags(), *rest))
+    text = (train("ilql", max_steps=1) / "README.md").read_text(encoding="utf-8")
+    assert "load_steering(model, path, beta=1)" in text and "top_k=0, max_new_tokens=256" in text
