@@ -231,13 +231,13 @@ def check_reward(args: GenerativeFlags) -> None:
 def classifier_scorer(args: RewardArgs, name: str, resident: bool) -> Scorer:
     """Unless `resident`, the model leaves the device between calls."""
     source = Source.find(args, name)
-    config, tokenizer = source.config(), source.tokenizer()
-    own_form = source.usage().get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
+    config, tokenizer, usage = source.config(), source.tokenizer(), source.usage()
+    own_form = usage.get("reward_input") or ("chat" if tokenizer.chat_template else "pair")
     form = args.reward_input or own_form
     if form == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template. Choose another --reward_input.")
     limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
-    options = source.usage().get("chat_template_kwargs")
+    options = usage.get("chat_template_kwargs")
     reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2, options), form)
     model = load_reward_model(args, source, tokenizer, form, limit)
     label, device = find_label(model.net.config, args.reward_label), model.device
