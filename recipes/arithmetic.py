@@ -1,13 +1,18 @@
 """Arithmetic word problems, generated here, and the checker that rewards their answers.
 
-The wordings are model-written. No held-out problem needs the same calculation as a training one.
-`reworded` asks the held-out ones in wordings that training never sees.
+The wordings are model-written. No held-out problem needs the same calculation as a training one,
+and the reworded problems are the held-out ones in wordings that training never sees.
+
+There are two levels. The `small_` problems keep to numbers up to 20 and the times
+tables, which SmolLM2-135M-Instruct can mostly calculate once they are set up. The others have two
+digits, and it cannot subtract those.
 """
 
 import itertools
 import operator
 import random
 import re
+from functools import partial
 from typing import Any
 
 Row = dict[str, Any]
@@ -35,16 +40,25 @@ KINDS = {  # an operation, the range of each number, and wordings, of which the 
         "Every day for {b} days, {name} finds {a} {things}. What is the total?",
     ]),
 }  # fmt: skip
+SMALL = {  # the ranges of the easier level
+    "sum": (range(3, 21), range(2, 20)),
+    "remainder": (range(3, 21), range(2, 20)),
+    "comparison": (range(3, 21), range(2, 20)),
+    "product": (range(3, 13), range(2, 12)),
+}
 HELD_OUT = 50  # problems of each kind
 
 
-def problems(part: slice, wordings: slice, count: int) -> list[Row]:
-    """`count` of each kind, from one part of its pairs of numbers."""
+def problems(held: bool, wordings: slice, count: int, small: bool = False) -> list[Row]:
+    """`count` of each kind, from its held-out pairs of numbers or from the others."""
     rng, rows = random.Random(0), []
     for kind, (operation, firsts, seconds, texts) in KINDS.items():
+        firsts, seconds = SMALL[kind] if small else (firsts, seconds)
         numbers = [(a, b) for a in firsts for b in seconds if a > b]
         random.Random(operation.__name__).shuffle(numbers)
-        for a, b in itertools.islice(itertools.cycle(numbers[part]), count):
+        split = len(numbers) // 3 if small else HELD_OUT
+        part = numbers[:split] if held else numbers[split:]
+        for a, b in itertools.islice(itertools.cycle(part), count):
             words = {"name": rng.choice(NAMES), "things": rng.choice(THINGS), "a": a, "b": b}
             question = rng.choice(texts[wordings]).format(**words)
             turns = [{"role": "user", "content": question}]
@@ -53,16 +67,21 @@ def problems(part: slice, wordings: slice, count: int) -> list[Row]:
     return rows
 
 
-def train() -> list[Row]:
-    return problems(slice(HELD_OUT, None), slice(-1), 250)
+def train(small: bool = False) -> list[Row]:
+    return problems(False, slice(-1), 250, small)
 
 
-def held_out() -> list[Row]:
-    return problems(slice(HELD_OUT), slice(-1), HELD_OUT)
+def held_out(small: bool = False) -> list[Row]:
+    return problems(True, slice(-1), HELD_OUT, small)
 
 
-def reworded() -> list[Row]:
-    return problems(slice(HELD_OUT), slice(-1, None), HELD_OUT)
+def reworded(small: bool = False) -> list[Row]:
+    return problems(True, slice(-1, None), HELD_OUT, small)
+
+
+small_train = partial(train, small=True)
+small_held_out = partial(held_out, small=True)
+small_reworded = partial(reworded, small=True)
 
 
 def correct(completions: list[str], result: list[int]) -> list[float]:
