@@ -88,7 +88,7 @@ def main(args: Args) -> None:
     if args.prompts_file:
         prompts = read_prompts(args.prompts_file, encoder, args.rename_columns, args.encoding)
     reward = Reward(args, tokenizer=tokenizer)
-    policy = load_policy(args, tokenizer)
+    policy = load_policy(args, tokenizer, keep_adapter=True)
     steer = None
     if heads := load_ilql_heads(policy, args, required=bool(args.decode_beta)):
         steer = partial(heads.steer, beta=1.0 if args.decode_beta is None else args.decode_beta)

@@ -38,7 +38,7 @@ from rlhf.model import Policy, Reference
 from rlhf.pretrained import add_heads, load_policy
 from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
 from rlhf.run import PolicySampler, Reward, Run, launch
-from rlhf.run.metrics import mean_of, mean_over_tokens
+from rlhf.run.metrics import mean_of, mean_over_tokens, sampler_gap
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -172,7 +172,9 @@ def main(args: Args) -> None:
                 break
         run.lap("updates")
 
-        totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp)
+        totals = (
+            mean_of(updates) | rollout_stats(scores, logp, ref_logp) | sampler_gap(samples, logp)
+        )
         totals |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
         totals["ppo/val/var_explained"] = buffer.explained_variance(value_error)

@@ -32,7 +32,7 @@ from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, whiten
 from rlhf.run import PolicySampler, Reward, Run, launch
-from rlhf.run.metrics import mean_of
+from rlhf.run.metrics import mean_of, sampler_gap
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
 
@@ -148,7 +148,7 @@ def main(args: Args) -> None:
         run.lap("updates")
 
         totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp, len(advantages))
-        totals |= {"lr": optimizer.param_groups[0]["lr"]}
+        totals |= sampler_gap(samples, logp) | {"lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
         run.log(totals)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,12 @@ class Completion:
     ids: list[int] = field(default_factory=list)  # as sampled, with whatever ended them
     text: str = ""  # without special tokens or a stop string
     ended: bool = False  # false if it ran out of room
+    logp: list[float] = field(default_factory=list, compare=False)  # with which each id was drawn
+
+
+class Draw(NamedTuple):
+    tokens: Tensor  # [B]
+    logp: Tensor  # [B]
 
 
 def trim_at_stop(text: str, stops: list[str]) -> str:
@@ -120,7 +126,7 @@ class Job:
         ends = (stop[-1:] for stop in stops)
         return any(end in piece or end == " " or not end.isascii() for end in ends)
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, logp: float) -> None:
         """An end token ends the sample, and so does a token that completes a stop string."""
         if token == NO_TOKEN:
             raise UserError(
@@ -129,6 +135,7 @@ class Job:
             )
         completion, sampling = self.completion, self.sampling
         completion.ids.append(token)
+        completion.logp.append(logp)
         completion.ended = token in sampling.end_ids
         if self.on_text or not self.room or self.may_have_stopped(token):
             written = [token for token in completion.ids if token not in sampling.end_ids]
@@ -148,15 +155,18 @@ def predict(policy: Policy, sequences: list[list[int]]) -> Prediction:
     return policy.next_token({"input_ids": ids, "use_cache": False}, at=last)
 
 
-def choose(prediction: Prediction, jobs: list[Job], steer: Steer | None) -> Tensor:
-    """[B]: the next token of each job, or NO_TOKEN where its logits are not finite."""
+def choose(prediction: Prediction, jobs: list[Job], steer: Steer | None) -> Draw:
+    """The next token of each job, or NO_TOKEN where its logits are not finite."""
     logits, hidden = prediction
     if steer:
         logits = steer(logits, hidden)
     sampling = jobs[0].sampling
     probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
     tokens = draw(probs, [job.rng for job in jobs])
-    return tokens.where(logits.amax(-1).isfinite(), NO_TOKEN)  # to raise here, a GPU would wait
+    # A draw from NaNs may lie beyond the vocabulary.
+    logp = probs.gather(1, tokens.clamp(max=probs.shape[1] - 1)[:, None]).squeeze(1).log()
+    finite = logits.amax(-1).isfinite()  # to raise here, a GPU would have to wait
+    return Draw(tokens.where(finite, NO_TOKEN), logp)
 
 
 def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int) -> None:
@@ -164,9 +174,9 @@ def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int
     while active := [job for job in jobs if job.room][:batch_size]:
         with policy.autocast():
             prediction = predict(policy, [job.prompt + job.completion.ids for job in active])
-            tokens = choose(prediction, active, steer)
-        for job, token in zip(active, tokens.tolist(), strict=True):
-            job.add(token)
+            tokens, logps = choose(prediction, active, steer)
+        for job, token, logp in zip(active, tokens.tolist(), logps.tolist(), strict=True):
+            job.add(token, logp)
 
 
 @torch.no_grad()

@@ -162,7 +162,7 @@ def steps(folder):
 
 def timeless(folder, old=False):
     """`old` also leaves out the metrics that earlier releases' scripts do not log."""
-    dropped = re.compile("time|cut_off|tied_groups" if old else "time")
+    dropped = re.compile("time|cut_off|tied_groups|sampler_gap" if old else "time")
     rows = [{k: x for k, x in row.items() if not dropped.search(k)} for row in read_log(folder)]
     for row in rows:
         if old and "eval/losses/loss_q" in row:

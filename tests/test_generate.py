@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf.fast import decoders
 from rlhf.fast.decoders import PackedDecoder, PaddedDecoder
-from rlhf.fast.layers import decoding_weights
+from rlhf.fast.layers import cache_bytes, decoding_weights
 from rlhf.fast.scheduler import cached_decode
 from rlhf.generate import Completion, Sampling, draw, generate, next_token_probs, trim_at_stop
 from rlhf.heads import ILQLHeads
-from rlhf.lora import LoRA
+from rlhf.lora import LoRA, is_linear
 from rlhf.messages import UserError
 from rlhf.model import Policy
 from rlhf.run.rollouts import token_pieces
@@ -217,6 +217,48 @@ def test_an_adapter_is_merged_for_decoding_alone(saved, family):
     torch.testing.assert_close(torch.cat(seen), want, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_in_bf16_the_sampler_sees_an_adapter_too_small_to_survive_merging(saved, family):
+    policy = policy_from(saved(family), "bfloat16", use_peft=True)
+    layers = [layer for layer in policy.modules() if isinstance(layer, LoRA)]
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B.weight, std=1e-4)
+    with torch.no_grad():
+        inputs = [torch.randn(200, layer.lora_A.in_features) for layer in layers]
+        with policy.autocast():
+            trained = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+        with decoding_weights(policy):
+            sampled = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+    for got, want in zip(sampled, trained, strict=True):
+        assert (got == want).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_completion_keeps_the_log_probs_that_it_was_drawn_with(saved, family):
+    policy = policy_from(saved(family))
+    for prompt, got in zip(PROMPTS, sample(policy, PROMPTS, Sampling(5, [], 0.7)), strict=True):
+        logits = policy.net(torch.tensor([prompt + got.ids])).logits[0, -6:-1]
+        want = (logits / 0.7).log_softmax(-1)[range(5), got.ids]
+        assert got.logp == pytest.approx(want.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3"])
+def test_weights_are_copied_only_if_they_fit_beside_the_cache(saved, monkeypatch, family):
+    policy = policy_from(saved(family), "bfloat16")
+    with torch.no_grad(), decoding_weights(policy):
+        decoder = PackedDecoder(policy, 64, 1000)
+        decoder.prefill(PROMPTS)
+    size = sum(x.nbytes for pair in decoder.cache.values() for x in pair)
+    assert cache_bytes(policy, 64 * 1000) == size
+
+    def copies(free):
+        monkeypatch.setattr("rlhf.fast.layers.free_bytes", lambda _: free)
+        with torch.no_grad(), decoding_weights(policy, 64 * 1000):
+            return sum("forward" in vars(x) and is_linear(x) for x in policy.modules())
+
+    assert copies(size) == 1 < copies(2 * size)  # the head is always copied
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_cache_is_in_the_compute_type(saved, family):
     policy = policy_from(saved(family), "bfloat16")
@@ -253,7 +295,7 @@ def operations_of_a_step(policy):
     return counted
 
 
-def test_a_step_never_waits_and_lora_adds_nothing_to_it(saved):
+def test_a_step_never_waits_and_merged_lora_adds_nothing_to_it(saved):
     two, three = (
         operations_of_a_step(policy_from(saved("llama", num_hidden_layers=n))) for n in (2, 3)
     )

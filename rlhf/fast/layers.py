@@ -66,42 +66,62 @@ def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor
     return y if center is None else y + (x * center).sum(-1, keepdim=True)
 
 
-def plain_layers(module: nn.Module) -> Iterator[Any]:
-    """Linear layers, adapted or not, that are not quantized and have no forward of their own."""
-    base = module.base if isinstance(module, LoRA) else module
+def plain_layers(module: nn.Module, merge: bool) -> Iterator[Any]:
+    """Linear layers that are not quantized and have no forward of their own.
+
+    An adapted layer counts as one if it is to be merged, and otherwise as its three parts.
+    """
+    base = module.base if merge and isinstance(module, LoRA) else module
     if (type(base) is nn.Linear or is_transposed(base)) and "forward" not in vars(module):
         yield module
     else:
         for child in module.children():
-            yield from plain_layers(child)
+            yield from plain_layers(child, merge)
 
 
-def room_for_copies(layers: list[Any], policy: Policy) -> bool:
-    """On a GPU, only if they leave as much again for the KV cache."""
-    if policy.device.type != "cuda":
+def cache_bytes(policy: Policy, tokens: int) -> int:
+    """The size of a KV cache. Where a config is silent on its heads, none is taken to be shared."""
+    config = policy.net.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or policy.hidden_size // heads
+    width = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
+    return 2 * config.num_hidden_layers * width * tokens * policy.dtype.itemsize
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def room_for_copies(layers: list[Any], policy: Policy, cached_tokens: int) -> bool:
+    """Whether they fit beside the KV cache, with a fifth of the free memory left for the rest."""
+    if (free := free_bytes(policy.device)) == math.inf:
         return True
     copied = [x for x in layers if isinstance(x, LoRA) or x.weight.dtype != policy.dtype]
-    needed = sum(getattr(x, "base", x).weight.numel() for x in copied) * policy.dtype.itemsize
-    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return 2 * needed < torch.cuda.mem_get_info()[0] + cached
+    needed = sum(x.weight.numel() for x in copied) * policy.dtype.itemsize
+    return needed + cache_bytes(policy, cached_tokens) < 0.8 * free
 
 
 @contextmanager
-def decoding_weights(policy: Policy) -> Iterator[None]:
-    """Autocast, with linear layers that are cast once and have their LoRA merged.
+def decoding_weights(policy: Policy, cached_tokens: int = 0) -> Iterator[None]:
+    """Autocast, with linear layers that are cast once and, in fp32, have their LoRA merged.
 
+    In 16 bits, merging would round most of a young adapter away.
     Only each layer's forward is replaced, so the parameters themselves stay as they are.
     """
-    head, dtype = policy.net.get_output_embeddings(), policy.dtype
+    dtype, merge = policy.dtype, policy.dtype.itemsize >= 4
+    head = policy.net.get_output_embeddings()
     read = nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
-    layers = list(dict.fromkeys(plain_layers(read)))
-    if not room_for_copies(layers, policy):
-        layers = list(plain_layers(head))
+    layers = list(dict.fromkeys(plain_layers(read, merge)))
+    if not room_for_copies(layers, policy, cached_tokens):
+        layers = list(plain_layers(head, merge))
     try:
         for layer in layers:
             base = getattr(layer, "base", layer)
             weight = base.weight if layer is base else layer.merged_weight()
-            center = center_of(weight, dtype) if layer is head else None
+            center = center_of(weight, dtype) if base is getattr(head, "base", head) else None
             weight = rounded(weight, center, dtype)
             weight = weight.T if is_transposed(base) else weight
             if weight.is_cpu and dtype == torch.float32:

@@ -28,7 +28,7 @@ def cached_decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_si
     capacity = max(len(job.prompt) + job.room for job in waiting)
     ahead = 1 if jobs[0].on_text else STEPS_AHEAD.get(policy.device.type, 1)
     tokens = torch.zeros(0, dtype=torch.long, device=policy.device)  # each active job's last
-    with decoding_weights(policy):
+    with decoding_weights(policy, places * capacity):
         decoder = choose_decoder(policy, capacity)(policy, places, capacity)
         while waiting or active:
             free = places - len(active)
@@ -36,18 +36,20 @@ def cached_decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_si
             if waiting and free >= (places / 4 if decoder.refills else places):
                 served = [waiting.popleft() for _ in range(min(free, len(waiting)))]
                 drawn = [choose(decoder.prefill([job.prompt for job in served]), served, steer)]
-                active, tokens = active + served, torch.cat([tokens, *drawn])
+                active, tokens = active + served, torch.cat([tokens, drawn[0].tokens])
             else:
                 served, drawn = active, []
                 for _ in range(min(ahead, *(job.room for job in active))):
                     tokens = tokens.clamp(min=0)  # NO_TOKEN is no id; `job.add` raises for it
-                    tokens = choose(decoder.decode_step(tokens), active, steer)
-                    drawn.append(tokens)
+                    drawn.append(choose(decoder.decode_step(tokens), active, steer))
+                    tokens = drawn[-1].tokens
 
-            for column in torch.stack(drawn).tolist():  # the only wait for the device
-                for job, token in zip(served, column, strict=True):
+            # Only here does the host wait for the device.
+            columns = (torch.stack(part).tolist() for part in zip(*drawn, strict=True))
+            for ids, logps in zip(*columns, strict=True):
+                for job, token, logp in zip(served, ids, logps, strict=True):
                     if job.room:
-                        job.add(token)
+                        job.add(token, logp)
 
             order = fill_gaps([place for place, job in enumerate(active) if job.room])
             if len(order) < len(active):  # finished samples cost nothing more

@@ -18,12 +18,20 @@ from rlhf.pretrained.source import HEADS, Source
 
 
 def load_policy(
-    args: ModelFlags, tokenizer: Any, *, lora_dropout: bool = True, uniform_loss: bool = False
+    args: ModelFlags,
+    tokenizer: Any,
+    *,
+    lora_dropout: bool = True,
+    uniform_loss: bool = False,
+    keep_adapter: bool = False,
 ) -> Policy:
     """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling.
 
     It seeds torch's generator with `args.seed`, so that adapters, and heads made after this call,
     start alike on every rank and after a resume. `uniform_loss`, from old programs, has no effect.
+
+    A frozen policy has its adapter merged. In 16 bits that rounds part of the adapter away, so
+    `keep_adapter` leaves it separate.
     """
     source, device = Source.of(args), load.choose_device(args)
     dtype = load.choose_dtype(args, device)
@@ -35,7 +43,7 @@ def load_policy(
     if isinstance(args, TuningFlags):
         load.choose_trained(net, args, source, grown)
     else:
-        if source.adapter and not load.is_quantized(net):
+        if source.adapter and not (keep_adapter or load.is_quantized(net)):
             adapters.merge_adapter(net, dtype)
         net.requires_grad_(False)
     if not lora_dropout:
@@ -45,7 +53,7 @@ def load_policy(
     load.place(policy, device)
     if wider := load.flags_if_overflowing(policy, args):
         del policy, net
-        return load_policy(wider, tokenizer, lora_dropout=lora_dropout)
+        return load_policy(wider, tokenizer, lora_dropout=lora_dropout, keep_adapter=keep_adapter)
     if not probes.is_causal(policy):
         raise UserError(
             f"{source.name} lets a token see later ones, as an encoder does. Give a causal "
@@ -63,7 +71,9 @@ def load_policy(
 
 def load_frozen(args: ModelFlags, name: str, like: Policy) -> Policy:
     """Another model, such as a teacher, that scores the same batches as the policy `like`."""
-    frozen = load_policy(*load.second_model(args, name, like, ModelFlags))
+    frozen = load_policy(
+        *load.second_model(args, name, like, ModelFlags), lora_dropout=False, keep_adapter=True
+    )
     if frozen.vocab_size < like.vocab_size:
         raise UserError(
             f"{name} has {frozen.vocab_size} tokens and the policy {like.vocab_size}. Give a model "

@@ -3,6 +3,8 @@
 import math
 import statistics
 
+from torch import Tensor
+
 from rlhf.data import Prompt
 from rlhf.run.sampler import Sample
 
@@ -50,3 +52,11 @@ def reward_summary(samples: list[Sample], scores: list[float]) -> dict[str, floa
         "reward_stderr": standard_error(scores, [sample.prompt for sample in samples]),
         "reward_count": len(scores),
     } | {f"reward/{name}": x for name, x in parts.items()}
+
+
+def sampler_gap(samples: list[Sample], logp: Tensor | None) -> dict[str, float]:
+    """The mean distance between a token's log-prob in the sampler and `logp` [N], the trainer's."""
+    drawn = [x for sample in samples for x in sample.completion.logp]
+    if logp is None or not drawn or len(drawn) != len(logp):  # an edit has changed the rollouts
+        return {}
+    return {"objective/sampler_gap": (logp - logp.new_tensor(drawn)).abs().mean().item()}
