@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from rlhf.run.metrics import pass_at_k
 
 RECIPES = common.ROOT / "recipes"
 TASK = RECIPES / "arithmetic.py"
-GRPO = tomllib.loads((RECIPES / "grpo_arithmetic.toml").read_text(encoding="utf-8"))
-START, ROOM = GRPO["model_name_or_path"], 128  # tokens in which to finish an answer
-SAMPLED_PROBLEMS, SAMPLES = 40, 16  # for pass@k
+LEVELS = {"word_problems": "small_", "arithmetic": ""}  # recipes → the prefix of their problems
 SCRIPTS = {"GRPO": "examples.train_grpo", "PPO": "train_ppo"}
+ROOM = 128  # tokens in which to finish an answer
+SFT_ROOM = 64  # more than RL gets, or the untouched model would finish almost nothing to imitate
+SAMPLED_PROBLEMS, SAMPLES = 40, 16  # for pass@k
 
 
 def answers(model: Any, prompts: Any, output: Path, **flags: Any) -> list[dict[str, Any]]:
@@ -30,65 +32,79 @@ def answers(model: Any, prompts: Any, output: Path, **flags: Any) -> list[dict[s
     return common.read_log(output.parent, output.stem)
 
 
-def measure(model: Any, name: str, work: Path, sampled: bool) -> dict[str, float]:
-    result = {}
-    for part in ("held_out", "reworded"):
-        rows = answers(model, f"{TASK}:{part}", work / f"{name}-{part}.jsonl", temperature=0)
-        result[part] = statistics.fmean(row["reward"] for row in rows)
-    if sampled:
-        problems = common.write_rows(work / "few.jsonl", arithmetic.held_out()[:SAMPLED_PROBLEMS])
-        rows = answers(model, problems, work / f"{name}-sampled.jsonl", num_samples=SAMPLES)
-        starts = range(0, len(rows), SAMPLES)
-        right = [sum(row["reward"] == 1 for row in rows[i : i + SAMPLES]) for i in starts]
-        for k in (1, SAMPLES):
-            result[f"pass@{k}"] = statistics.fmean(pass_at_k(SAMPLES, n, k) for n in right)
-    return result
+@dataclass
+class Study:
+    level: str
+    work: Path
 
+    def __post_init__(self) -> None:
+        self.grpo = tomllib.loads(self.recipe("GRPO").read_text(encoding="utf-8"))
+        self.start, self.prefix = self.grpo["model_name_or_path"], LEVELS[self.level]
+        self.work.mkdir(parents=True, exist_ok=True)
 
-def own_successes(work: Path) -> Path:
-    """The right, finished answers among as many samples, of the same length, as RL draws."""
-    problems = arithmetic.train()[: GRPO["max_steps"] * GRPO["batch_size"]]
-    flags = {"num_samples": GRPO["group_size"], "max_new_tokens": GRPO["max_new_tokens"]}
-    prompts = common.write_rows(work / "problems.jsonl", problems)
-    rows = answers(START, prompts, work / "own-answers.jsonl", **flags)
-    kept = [
-        {"prompt": row["columns"]["prompt"], "completion": row["completion"]}
-        for row in rows
-        if row["reward"] and row["ended"]
-    ]
-    return common.write_rows(work / "own-successes.jsonl", kept)
+    def recipe(self, method: str) -> Path:
+        return RECIPES / f"{method.lower()}_{self.level}.toml"
 
+    def first(self, count: int, part: str) -> Path:
+        rows = getattr(arithmetic, self.prefix + part)()[:count]
+        return common.write_rows(self.work / f"first-{part}.jsonl", rows)
 
-def train(method: str, seed: int, work: Path) -> Path:
-    folder = work / f"{method}-{seed}"
-    flags: dict[str, Any] = {"seed": seed, "num_eval_prompts": 0}
-    if (folder / "adapter_config.json").exists():
+    def measure(self, model: Any, name: str, sampled: bool) -> list[float]:
+        result = []
+        for part in ("held_out", "reworded"):
+            output = self.work / f"{name}-{part}.jsonl"
+            rows = answers(model, f"{TASK}:{self.prefix}{part}", output, temperature=0)
+            result.append(statistics.fmean(row["reward"] for row in rows))
+        if sampled:
+            flags = {"num_samples": SAMPLES, "temperature": self.grpo.get("temperature", 1)}
+            problems = self.first(SAMPLED_PROBLEMS, "held_out")
+            rows = answers(model, problems, self.work / f"{name}-sampled.jsonl", **flags)
+            starts = range(0, len(rows), SAMPLES)
+            right = [sum(row["reward"] == 1 for row in rows[i : i + SAMPLES]) for i in starts]
+            for k in (1, SAMPLES):
+                result.append(statistics.fmean(pass_at_k(SAMPLES, n, k) for n in right))
+        return result
+
+    def own_successes(self) -> Path:
+        """The right, finished answers among as many samples as GRPO draws."""
+        prompts = self.first(self.grpo["max_steps"] * self.grpo["batch_size"], "train")
+        flags = {"num_samples": self.grpo["group_size"], "max_new_tokens": SFT_ROOM}
+        flags["temperature"] = self.grpo.get("temperature", 1)
+        kept = [
+            {"prompt": row["columns"]["prompt"], "completion": row["completion"]}
+            for row in answers(self.start, prompts, self.work / "own-answers.jsonl", **flags)
+            if row["reward"] and row["ended"]
+        ]
+        return common.write_rows(self.work / "own-successes.jsonl", kept)
+
+    def train(self, method: str, seed: int) -> Path:
+        folder = self.work / f"{method}-{seed}"
+        flags: dict[str, Any] = {"seed": seed, "num_eval_prompts": 0}
+        if (folder / "adapter_config.json").exists():
+            return folder
+        if method in SCRIPTS:
+            common.train(SCRIPTS[method], folder, config=self.recipe(method), **flags)
+            return folder
+        names = "model_name_or_path use_peft lora_rank learning_rate lr_scheduler_type".split()
+        flags |= {name: self.grpo[name] for name in names} | {"train_file": self.own_successes()}
+        flags |= {"batch_size": 8, "num_train_epochs": 2, "validation_split_percentage": 0}
+        common.train("train_sft", folder, **flags)
         return folder
-    if method in SCRIPTS:
-        config = RECIPES / f"{method.lower()}_arithmetic.toml"
-        common.train(SCRIPTS[method], folder, config=config, **flags)
-        return folder
-    names = ("model_name_or_path", "use_peft", "lora_rank", "learning_rate", "lr_scheduler_type")
-    flags |= {name: GRPO[name] for name in names} | {"train_file": own_successes(work)}
-    flags |= {"batch_size": 8, "num_train_epochs": 3, "validation_split_percentage": 0}
-    common.train("train_sft", folder, **flags)
-    return folder
 
 
 def main() -> None:
     parser, methods = common.options(__doc__), ["untouched", "SFT", *SCRIPTS]
+    parser.add_argument("--recipes", choices=LEVELS, default="word_problems")
     parser.add_argument("--only", nargs="+", choices=methods, default=methods)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
-    work, columns = args.work / "arithmetic", ["held_out", "reworded", "pass@1", f"pass@{SAMPLES}"]
-    work.mkdir(parents=True, exist_ok=True)
-    common.table(["", *columns], [])
+    study = Study(args.recipes, args.work / args.recipes)
+    common.table(["", "held out", "reworded", "pass@1", f"pass@{SAMPLES}"], [])
     for method in args.only:
         for seed in [0] if method == "untouched" else args.seeds:
-            model = START if method == "untouched" else train(method, seed, work)
-            result = measure(model, f"{method}-{seed}", work, sampled=seed == 0)
-            cells = [f"{result[name]:.3f}" if name in result else "" for name in columns]
-            common.row([f"{method}, seed {seed}", *cells])
+            model = study.start if method == "untouched" else study.train(method, seed)
+            result = study.measure(model, f"{method}-{seed}", sampled=seed == 0)
+            common.row([f"{method}, seed {seed}", *(f"{x:.3f}" for x in result)])
 
 
 if __name__ == "__main__":

@@ -88,3 +88,10 @@ def correct(completions: list[str], result: list[int]) -> list[float]:
     """1 if the last number in the answer is the right one, else 0."""
     found = [re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", "")) for text in completions]
     return [float(bool(x) and float(x[-1]) == want) for x, want in zip(found, result, strict=True)]
+
+
+def on_topic(messages: list[list[Row]], completions: list[str]) -> list[float]:
+    """A checker that can be cheated: the share of the question's words that the answer uses."""
+    asked = [set(re.findall(r"\w+", turns[-1]["content"].lower())) for turns in messages]
+    said = [set(re.findall(r"\w+", text.lower())) for text in completions]
+    return [len(a & b) / len(a) for a, b in zip(asked, said, strict=True)]

@@ -37,7 +37,7 @@ def test_a_recipe_needs_only_model_data_and_duration_changed(saved, tmp_path, pa
         "--output_dir",
         tmp_path / "out",
     ]
-    if "arithmetic" in path.stem:  # it makes its own rows
+    if "arithmetic.py" in recipe.get("train_file", ""):  # it makes its own rows
         words += ["--max_new_tokens", 2, "--num_eval_prompts", 4]
     elif path in RECIPES:
         words += ["--train_file", tiny.write(tmp_path / "rows.jsonl", tiny.pairs(8))]
@@ -173,7 +173,8 @@ def test_grpo_learns(train):
     assert rows[-1]["env/reward_mean"] > rows[0]["env/reward_mean"] + 1
 
 
-def test_the_arithmetic_is_right_and_held_out_problems_are_new():
+@pytest.mark.parametrize("level", ["", "small_"])
+def test_the_arithmetic_is_right_and_held_out_problems_are_new(level):
     def calculation(row):
         numbers = map(int, re.findall(r"\d+", row["prompt"][0]["content"]))
         return {"sum": "+", "product": "*"}.get(row["kind"], "-").join(
@@ -185,9 +186,13 @@ def test_the_arithmetic_is_right_and_held_out_problems_are_new():
             "|".join([r"\d+", *arithmetic.NAMES, *arithmetic.THINGS]), "", str(row["prompt"])
         )
 
-    train, held, reworded = arithmetic.train(), arithmetic.held_out(), arithmetic.reworded()
+    train, held, reworded = (
+        getattr(arithmetic, level + part)() for part in ("train", "held_out", "reworded")
+    )
     assert all(eval(calculation(row)) == row["result"] for row in train + held + reworded)
     assert set(map(calculation, train)).isdisjoint(map(calculation, held + reworded))
     assert set(map(wording, train)).isdisjoint(map(wording, reworded))
     said = ["3 + 4 = 7.", "7, or 8", "1,007", "7.5", "-7", "", "7.0 eggs"]
     assert arithmetic.correct(said, [7] * 7) == [1, 0, 0, 0, 0, 0, 1]
+    asked = [[{"role": "user", "content": "Ana has 3 eggs?"}]] * 3
+    assert arithmetic.on_topic(asked, ["ana has 3 eggs", "3, 3", ""]) == [1, 0.25, 0]
