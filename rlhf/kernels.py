@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 2048
+LOWEST = tl.constexpr(-3e38)  # finite, as a lane that sees no logit would otherwise take ∞ − ∞
 
 
 @triton.jit
@@ -34,25 +35,29 @@ def forward_kernel(
     row = tl.program_id(0).to(tl.int64)  # row × stride can pass 2³¹
     tile += row * tile_stride
     target = tl.load(targets + row)
-    picked = tl.zeros((), tl.float32)
-    top = tl.full((), float("-inf"), tl.float32)  # the running maximum,
-    total = tl.zeros((), tl.float32)  # Σ exp(z − top)
-    weighted = tl.zeros((), tl.float32)  # and Σ exp(z − top)·z
+    here = (target >= 0) & (target < width)
+    picked = transformed(tl.load(tile + target, mask=here, other=0.0), inner, outer, SOFTCAP)[0]
+    # Each lane keeps its own running maximum and sums, so lanes meet only once, after the loop.
+    top = tl.full((BLOCK,), LOWEST, tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)  # Σ exp(z − top)
+    weighted = tl.zeros((BLOCK,), tl.float32)  # Σ exp(z − top)·z
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
         z, _ = transformed(tl.load(tile + columns, mask=inside, other=0.0), inner, outer, SOFTCAP)
-        picked += tl.sum(tl.where(inside & (columns == target), z, 0.0))
         visible = tl.where(inside, z, float("-inf"))
-        new_top = tl.maximum(top, tl.max(visible))
+        new_top = tl.maximum(top, visible)
         exp, rescale = tl.exp(visible - new_top), tl.exp(top - new_top)
-        total = total * rescale + tl.sum(exp)
+        total = total * rescale + exp
         if ENTROPY:
-            weighted = weighted * rescale + tl.sum(exp * z)
+            weighted = weighted * rescale + exp * z
         top = new_top
+    highest = tl.max(top)
+    rescale = tl.exp(top - highest)
+    row_total = tl.sum(total * rescale)
     tl.store(out + row, picked)
-    tl.store(out + row + out_stride, top + tl.log(total))
-    tl.store(out + row + out_stride + out_stride, weighted / total)
+    tl.store(out + row + out_stride, highest + tl.log(row_total))
+    tl.store(out + row + out_stride + out_stride, tl.sum(weighted * rescale) / row_total)
 
 
 @triton.jit

@@ -190,7 +190,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = False) -> Non
     """total += a @ b. The `first` product overwrites it, which spares a pass of zeros."""
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
-    elif total.is_cuda:  # only there can a 16-bit product keep its fp32 sum
+    elif total.is_cuda and (a.dtype == torch.float16 or torch.cuda.is_bf16_supported(False)):
+        # Only a GPU with hardware for the type lets a 16-bit product keep its fp32 sum.
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(a @ b)
@@ -214,14 +215,15 @@ class Fused(torch.autograd.Function):
         blocks = slices(len(weight), tiling.columns)
         wide = torch.promote_types(hidden.dtype, torch.float32)
         parts = hidden.new_zeros(len(blocks), 3, len(hidden), dtype=wide)
-        ctx.kept = {}  # a block's first column → its logits for every token
+        ctx.kept = {}  # a block's first column → its rounded weights, and every token's logits
         with torch.autocast(hidden.device.type, enabled=False):
             for part, columns in zip(parts, blocks, strict=True):
                 w = rounded(weight[columns], center, hidden.dtype)  # never the whole weight at once
                 b = None if bias is None else bias[columns].to(hidden.dtype)
                 kept, local = None, targets - columns.start
                 if tiling.keeps(len(hidden), columns.start + len(w)):
-                    kept = ctx.kept[columns.start] = F.linear(hidden, w, b)
+                    kept = F.linear(hidden, w, b)
+                    ctx.kept[columns.start] = w, kept
                 for rows in slices(len(hidden), tiling.rows):
                     tile = F.linear(hidden[rows], w, b) if kept is None else kept[rows]
                     tiling.forward(tile, local[rows], transform, entropy, part[:, rows])
@@ -254,9 +256,9 @@ class Fused(torch.autograd.Function):
             d_weight.zero_()
         with torch.autocast(hidden.device.type, enabled=False):
             for columns in slices(len(weight), tiling.columns):
-                w = rounded(weight[columns], center, hidden.dtype)
+                w, kept = ctx.kept.pop(columns.start, (None, None))  # a second backward has none
+                w = rounded(weight[columns], center, hidden.dtype) if w is None else w
                 b = None if bias is None else bias[columns].to(hidden.dtype)
-                kept = ctx.kept.pop(columns.start, None)  # a second backward makes it again
                 kept, local = None if kept is None else kept[live], targets - columns.start
                 for rows in slices(len(hidden), tiling.rows):
                     tile = F.linear(hidden[rows], w, b) if kept is None else kept[rows]
