@@ -60,7 +60,7 @@ def loss_of(
     # Pair after pair: the prompt if included, the chosen answer, the rejected one.
     logp = model(batch).logp  # [N]
     a_w, a_l = batch.answer_mean(logp).view(-1, 2).unbind(1)  # [pairs] each
-    chosen_logp = logp[batch.seq % 2 == 0]
+    chosen_logp = logp.where(batch.seq % 2 == 0, 0)  # selecting them would make a GPU wait
     return orpo_loss(chosen_logp, a_w, a_l, n_tokens, n_pairs, beta=args.beta)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,7 +97,7 @@ def collate(
     ids: list[int] = []
     positions: list[int] = []
     prefix: list[int] = []
-    scored = []  # (row, target, is_answer, seq) of each scored token
+    scored = [np.zeros((4, 0), int)]  # the row, target, is_answer and seq of each scored token
     spans, seq, leader = [], -1, None
     for example in examples:
         if leader is None or not shares_prompt(example, leader):
@@ -106,21 +107,22 @@ def collate(
             shared = common_prefix(inputs, prefix) if packed else 0
             prefix = leader.sequences[0].ids[:-1]  # what later sequences may share
             own = inputs[shared:] if packed else inputs + [0] * (width - len(inputs))
-            rows = [*range(start, start + shared), *range(len(ids), len(ids) + len(own))]
+            rows = np.r_[start : start + shared, len(ids) : len(ids) + len(inputs) - shared]
             spans.append((start, shared, len(own)))
             ids += own
             positions += range(shared, shared + len(own))
 
             seq += not sequence.continues
             whole = include_prompt and sequence is example.sequences[0]
-            for p in range(len(inputs)):  # the state at p predicts the token at p + 1
-                if sequence.is_answer[p + 1] or whole:
-                    scored.append((rows[p], sequence.ids[p + 1], sequence.is_answer[p + 1], seq))
+            # The state at position p predicts the token at p + 1.
+            targets, is_answer = sequence.ids[1:], np.array(sequence.is_answer[1:], bool)
+            table = np.array([rows, targets, is_answer, np.full(len(rows), seq)], int)
+            scored.append(table[:, is_answer | whole])
     if not examples:  # a rank without examples runs one unscored token, to take part in backward
         ids, positions, spans = [0], [0], [(0, 0, 1)]
 
     shape = (1, -1) if packed else (-1, width)
-    columns = to_device(scored, device).view(-1, 4).T.contiguous()
+    columns = to_device(np.concatenate(scored, axis=1), device).contiguous()
     rewards = [reward for example in examples for reward in example.rewards]
     return Batch(
         examples=examples,

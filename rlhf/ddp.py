@@ -67,16 +67,19 @@ class Metrics:
         return totals
 
 
-def shared_prompt(example: Example) -> tuple[int, ...]:
-    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
+def shared_prompt(example: Example) -> str:
+    """The prompt, if a packed batch computes it once for neighbouring examples that have it.
+
+    It has a character for each token, since a string, unlike a tuple, remembers its hash.
+    """
     first, *others = example.sequences
     length = [*first.is_answer, True].index(True)
-    return tuple(first.ids[:length]) if length >= MIN_SHARED and not others else ()
+    return "".join(map(chr, first.ids[:length])) if length >= MIN_SHARED and not others else ""
 
 
 def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
     """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
-    prompts = {example: shared_prompt(example) if packed else () for example in examples}
+    prompts = {example: shared_prompt(example) if packed else "" for example in examples}
     sizes = {}  # the tokens of each example, apart from a prompt that it may share
     for example in examples:
         first, *others = (sequence.ids for sequence in example.sequences)
@@ -109,12 +112,20 @@ def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[E
         loads[lightest] += cost(group)
         own += group if lightest == rank() else []
 
-    parts: list[list[Example]] = [[]]
-    for example in itertools.chain(*by_prompt(own)):
-        if parts[-1] and cost([*parts[-1], example]) > max_tokens:
-            parts.append([])
-        parts[-1].append(example)
-    return parts
+    def fill(enough: float) -> list[list[Example]]:
+        """A part is full once it has `enough` tokens, or the next example would not fit."""
+        parts: list[list[Example]] = [[]]
+        for example in itertools.chain(*by_prompt(own)):
+            last = parts[-1]
+            if last and (cost(last) >= enough or cost([*last, example]) > max_tokens):
+                parts.append([])
+            parts[-1].append(example)
+        return parts
+
+    # A small last part would leave a GPU idle, so even the parts out, if that needs no more.
+    fewest = fill(max_tokens)
+    even = fill(sum(map(cost, fewest)) / len(fewest)) if len(fewest) > 1 else fewest
+    return even if len(even) <= len(fewest) else fewest
 
 
 def micro_batches(
@@ -139,12 +150,12 @@ def per_token(
     if not examples:
         return torch.stack(compute(model.collate([]))).cpu()
     index = {example: i for i, example in enumerate(examples)}
+    batches = [batch for batch in micro_batches(model, examples, max_tokens) if batch.examples]
+    results = [torch.stack(compute(batch)) for batch in batches]  # fetching one would wait for it
     own: dict[int, np.ndarray] = {}
-    for batch in micro_batches(model, examples, max_tokens):
-        if batch.examples:
-            lengths = [example.n_answer_tokens for example in batch.examples]
-            pieces = torch.stack(compute(batch)).cpu().split(lengths, dim=1)
-            own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
+    for batch, result in zip(batches, results, strict=True):
+        pieces = result.cpu().split([e.n_answer_tokens for e in batch.examples], dim=1)
+        own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
     merged = {i: piece for share in gather(own) for i, piece in share.items()}
     return torch.from_numpy(np.concatenate([merged[index[e]] for e in examples], axis=1))
 

@@ -53,7 +53,7 @@ def log_odds(logp: Tensor) -> Tensor:
 
 
 def orpo_loss(
-    chosen_logp: Tensor,  # [N] the tokens of the chosen sequences
+    chosen_logp: Tensor,  # [N] the tokens of the chosen sequences; any others are 0
     a_w: Tensor,  # [pairs] the mean log-prob of each chosen answer
     a_l: Tensor,  # [pairs] and of each rejected one
     n_tokens: int,

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.attention import packed_inputs
+from rlhf.attention import Packing, packed_inputs
 from rlhf.batch import Batch, Example, collate
 from rlhf.logprobs import Transform, fused_logprobs, head_logits, plain_logprobs, stats_from_logits
 from rlhf.lora import LoRA, is_linear
@@ -28,10 +28,11 @@ class Backbone(nn.Module):
         self.net = net.eval()  # the model's own dropout is off in every loss
         self.heads: Any = None
         self.dtype = dtype  # of the arithmetic; weights that train stay in fp32
-        # `load_policy` sets these three, once it has tried the model out.
+        # `load_policy` sets these four, once it has tried the model out.
         self.packed = False  # whether sequences lie end to end in one row, or are padded
         self.window = math.inf  # sequences longer than this are padded, for a sliding window
         self.batch_limit = math.inf  # sequences longer than this run one at a time
+        self.packing: Callable[..., Any] = Packing  # or a faster class with the same `attend`
 
     @property
     def device(self) -> torch.device:
@@ -59,8 +60,9 @@ class Backbone(nn.Module):
     def inputs(self, batch: Batch) -> dict[str, Any]:
         if batch.packing is None:  # causal attention never looks right, so padding needs no mask
             return {"input_ids": batch.input_ids, "use_cache": False}
-        # The packing caches large masks. With a copy, they last only as long as this forward pass.
-        return packed_inputs(batch.input_ids, batch.position_ids, replace(batch.packing))
+        # A packing caches large masks. With a new one, they last only as long as this forward pass.
+        packing = self.packing(batch.packing.spans, self.device)
+        return packed_inputs(batch.input_ids, batch.position_ids, packing)
 
     def hidden(self, batch: Batch) -> Tensor:
         """[N, H]: the last hidden states that predict the scored tokens."""

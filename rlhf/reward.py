@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf import UserError
+from rlhf.attention import to_device
 from rlhf.batch import Batch, Example, Sequence
 from rlhf.model import Backbone
 
@@ -33,7 +34,7 @@ class RewardModel(Backbone):
 
         def padded(rows: list[list[Any]], fill: int) -> Tensor:
             rows = [row + [fill] * (width - len(row)) for row in rows] or [[fill]]
-            return torch.tensor(rows, dtype=torch.long, device=self.device)
+            return to_device(rows, self.device)
 
         inputs = {
             "input_ids": padded([s.ids for s in sequences], self.pad_id or 0),

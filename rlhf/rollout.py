@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.attention import to_device
 from rlhf.batch import Batch, Example
 
 
@@ -87,9 +88,10 @@ class RolloutBuffer:
 
     def at(self, batch: Batch) -> SimpleNamespace:
         """The tensors' entries for this batch's tokens, on its device."""
-        tokens = [t for example in batch.examples for t in self.tokens[example].tolist()]
-        device = batch.targets.device
-        return SimpleNamespace(**{name: x[tokens].to(device) for name, x in self.tensors.items()})
+        own = [self.tokens[example] for example in batch.examples]
+        tokens, device = torch.cat(own or [torch.arange(0)]), batch.targets.device
+        entries = {name: x[tokens] for name, x in self.tensors.items()}
+        return SimpleNamespace(**{k: to_device(x, device, x.dtype) for k, x in entries.items()})
 
     def explained_variance(self, squared_error: float) -> float:
         """Of the returns: 1 for a perfect value head, and 0 for one no better than a constant."""

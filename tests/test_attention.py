@@ -5,12 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlhf import attention
+from rlhf.attention import Packing
 from rlhf.batch import Example, Sequence, collate
+from rlhf.fast.attention import DevicePacking
 
 
 def compare_with_each_sequence_alone(
-    seed, longest, function=attention.packed_attention, dtype=torch.float32, device="cpu"
+    seed, longest, form=Packing.attend, dtype=torch.float32, device="cpu", most=3
 ):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -20,9 +21,10 @@ def compare_with_each_sequence_alone(
 
     prompts = [ids() for _ in range(4)]
     examples = [
-        Example([Sequence.join(p, ids()) for _ in range(rng.randint(1, 3))]) for p in prompts
+        Example([Sequence.join(p, ids()) for _ in range(rng.randint(1, most))]) for p in prompts
     ]
-    examples.append(Example([Sequence.join([1], [2, 2, 0]), Sequence.join([1], [2])]))  # all shared
+    if most > 1:  # all of the second is shared
+        examples.append(Example([Sequence.join([1], [2, 2, 0]), Sequence.join([1], [2])]))
     batch = collate(examples, torch.device(device), packed=True)
     # q, k and v depend on token and position alone, so a shared row has only one meaning.
     table = torch.randn(3, 2 * longest + 3, 8, 16, device=device, requires_grad=True)
@@ -30,7 +32,11 @@ def compare_with_each_sequence_alone(
     def qkv(tokens, positions, dtype):
         return table[tokens, positions].to(dtype).split([4, 2, 2], dim=1)
 
-    got = function(*qkv(batch.input_ids[0], batch.position_ids[0], dtype), batch.packing, 0.3)
+    packing, layer = (
+        DevicePacking(batch.packing.spans, table.device),
+        [None] * (form.__name__ == "attend"),
+    )
+    got = form(packing, *layer, *qkv(batch.input_ids[0], batch.position_ids[0], dtype), 0.3)
     got, want = got[batch.rows].float(), []
     for s in (sequence for example in examples for sequence in example.sequences):
         q, k, v = (x.transpose(0, 1) for x in qkv(s.ids, range(len(s.ids)), torch.float32))
@@ -46,6 +52,19 @@ def compare_with_each_sequence_alone(
 @pytest.mark.parametrize("seed", range(4))
 def test_packed_rows_match_each_sequence_alone(seed, longest):
     compare_with_each_sequence_alone(seed, longest)
+
+
+@pytest.mark.parametrize("longest, most", [(1, 1), (3, 3), (30, 1), (30, 3), (200, 2)])
+@pytest.mark.parametrize("seed", range(4))
+def test_runs_padded_to_one_width_match_each_sequence_alone(seed, longest, most):
+    compare_with_each_sequence_alone(seed, longest, DevicePacking.attend, most=most)
+
+
+def test_one_long_example_does_not_make_every_short_one_as_wide():
+    examples = [Example([Sequence.join([1] * n, [2])]) for n in [1000] + [10] * 100]
+    cpu = torch.device("cpu")
+    tokens, _ = DevicePacking(collate(examples, cpu, packed=True).packing.spans, cpu).rows
+    assert tokens.shape == (2, 1008)
 
 
 def test_bf16():
@@ -67,7 +86,7 @@ def test_the_layout_given_to_flash_attention(seed, monkeypatch):
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
-    compare_with_each_sequence_alone(seed, 9, attention.flash_attention)
+    compare_with_each_sequence_alone(seed, 9, DevicePacking.flash)
 
 
 def test_a_shared_prompt_runs_once_and_nothing_is_padded():

@@ -44,12 +44,13 @@ def test_a_token_keeps_the_activations_that_the_manual_says(saved, monkeypatch, 
         policy, storages = policy_from(folder, "bfloat16", **flags), {}
 
         def note(x):
-            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            # Held, since a freed storage's address may be used again.
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             graph = policy(policy.collate([Example([Sequence.join([1] * tokens, [2])])]))
-        return sum(storages.values()) * graph.logp.requires_grad
+        return sum(x.nbytes() for x in storages.values()) * graph.logp.requires_grad
 
     each = (kept(3, 20) - kept(3, 10) - kept(2, 20) + kept(2, 10)) / 10
     assert 0.85 < each / (18 * 128 + 8 * 384) < 1.1

@@ -20,7 +20,9 @@ def uses_triton(device: torch.device) -> bool:
 
 def decode_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
     """Ask before a capture: the first call tries Triton out, which waits for the device."""
-    if device.type == "cuda" and dtype.itemsize == 2 and uses_triton(device):
+    # Before capability 8.0, as on a T4, it would use no tensor cores and spill its registers.
+    recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if recent and dtype.itemsize == 2 and uses_triton(device):
         from rlhf.fast.decode_kernel import decode_attention
 
         return decode_attention

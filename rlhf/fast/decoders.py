@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.attention import Packing, packed_inputs, to_device
+from rlhf.fast.attention import packing_for
 from rlhf.fast.cuda import capture, decode_kernel
 from rlhf.fast.probes import relative_error
 from rlhf.generate import Prediction, predict
@@ -139,14 +141,14 @@ class PackedDecoder(Decoder):
         starts = list(accumulate(lengths, initial=0))
         ids = to_device([[token for prompt in chunk for token in prompt]], device)
         positions = to_device([[p for length in lengths for p in range(length)]], device)
-        copies = [
-            (start + p, place, p)
+        copies = [  # (token, place, position)
+            np.arange(length)[:, None] * [1, 0, 1] + [start, place, 0]
             for start, length, places in zip(starts, lengths, chunk.values(), strict=False)
             for place in places
-            for p in range(length)
         ]
         spans = [(start, 0, length) for start, length in zip(starts, lengths, strict=False)]
-        attention = PrefillAttention(self, Packing(spans, device), *to_device(copies, device).T)
+        columns = to_device(np.concatenate(copies), device).T
+        attention = PrefillAttention(self, packing_for(spans, device), *columns)
         last = to_device(starts[1:], device) - 1
         return self.policy.next_token(packed_inputs(ids, positions, attention), at=last)
 

@@ -17,11 +17,17 @@ from rlhf.model import Backbone, Policy
 FEW_TOKENS = 64
 
 
-def rms_norm(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+class RMSNorm(nn.Module):
     """torch's own, which on CUDA is one kernel each way. It casts once for the layers after it."""
-    with torch.autocast(x.device.type, enabled=False):
-        weight = layer.weight.to(x.dtype)
-        return F.rms_norm(x, weight.shape, weight, layer.variance_epsilon).to(dtype)
+
+    def __init__(self, stock: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon, self.dtype = stock.weight, stock.variance_epsilon, dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            weight = self.weight.to(x.dtype)
+            return F.rms_norm(x, weight.shape, weight, self.variance_epsilon).to(self.dtype)
 
 
 def is_plain_rms_norm(layer: Any) -> bool:
@@ -32,7 +38,7 @@ def is_plain_rms_norm(layer: Any) -> bool:
     if not isinstance(getattr(layer, "weight", None), nn.Parameter) or layer.weight.ndim != 1:
         return False  # a norm without weights may hold a placeholder of any size
     x = torch.linspace(-1, 2, len(layer.weight), device=layer.weight.device)[None]
-    return torch.allclose(layer(x), rms_norm(layer, torch.float32, x), rtol=1e-5, atol=1e-7)
+    return torch.allclose(layer(x), RMSNorm(layer, torch.float32)(x), rtol=1e-5, atol=1e-7)
 
 
 def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -45,7 +51,7 @@ def replace_slow_layers(model: Backbone) -> None:
         if type(layer).__name__ == "NewGELUActivation":  # one pass in place of eight
             model.net.set_submodule(name, nn.GELU(approximate="tanh"))
         elif model.device.type in ("cpu", "cuda") and is_plain_rms_norm(layer):
-            layer.forward = functools.partial(rms_norm, layer, model.dtype)
+            model.net.set_submodule(name, RMSNorm(layer, model.dtype).eval())
         elif type(layer).__module__.startswith("bitsandbytes"):
             # Autocast does not reach these layers, which answer in the type that they are given.
             layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import Example, Sequence, collate
+from rlhf.fast.attention import packing_for
 from rlhf.logprobs import Transform, compute_dtype
 from rlhf.lora import LoRA
 from rlhf.messages import first_line
@@ -117,6 +118,7 @@ def register_attention() -> str:
 def pack_if_exact(model: Backbone, max_length: int) -> str | None:
     """Switch `model` to packed rows, or leave it padded and return the reason."""
     stock = model.net.config._attn_implementation
+    model.packing = packing_for
     model.packed, model.window = True, math.inf  # for the trial
     reason = why_not_packed(model, max_length)
     model.packed, model.batch_limit = reason is None, batch_limit(model)

@@ -134,6 +134,8 @@ class TuningFlags(ModelFlags):
     _: KW_ONLY
     ignore_router_loss: bool = flag(False, "train a mixture of experts without the auxiliary loss "
                                     "that its config asks for", may_change=True)
+    compile: bool = flag(False, "run each block through torch.compile, for fewer launches on a GPU",
+                         may_change=True)
 
     has_grad_scaler = False  # not a flag: a script that scales its loss sets it, to allow float16
 

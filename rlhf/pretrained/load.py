@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.fast import probes
+from rlhf.fast.compile import CompiledPacking, compile_blocks
 from rlhf.fast.layers import replace_slow_layers
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
@@ -208,6 +209,8 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
             for name, module in net.named_modules():
                 if isinstance(module, nn.Embedding) and name not in new:
                     module.requires_grad_(False)
+    if args.compile:
+        compile_blocks(adapters.blocks_of(net))
     if args.gradient_checkpointing:  # transformers' own does nothing in eval()
         for block in adapters.blocks_of(net):
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -242,9 +245,12 @@ def flags_if_overflowing(model: Backbone, args: F) -> F | None:
     return dataclasses.replace(args, torch_dtype="float32")
 
 
-def pack(model: Backbone, max_length: int | None) -> None:
+def pack(model: Backbone, max_length: int | None, compiled: bool = False) -> None:
     if reason := probes.pack_if_exact(model, max_length or 0):
-        notice(f"{type(model.net).__name__} runs padded, not packed: {reason}")
+        also = ", so --compile has no effect" if compiled else ""
+        notice(f"{type(model.net).__name__} runs padded, not packed{also}: {reason}")
+    elif compiled:  # only now, so that the trials compile nothing
+        model.packing = CompiledPacking
 
 
 def second_model(args: ModelFlags, name: str, like: Backbone, kind: type[F]) -> tuple[F, Any]:

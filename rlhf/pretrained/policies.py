@@ -63,7 +63,7 @@ def load_policy(
     if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
-        load.pack(policy, args.max_length)
+        load.pack(policy, args.max_length, args.compile)
     else:
         probes.pack_if_exact(policy, 0)
     return policy

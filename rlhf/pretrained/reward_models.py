@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlhf.flags.groups import ModelFlags, TuningFlags
-from rlhf.messages import UserError
+from rlhf.messages import UserError, notice
 from rlhf.model import Critic, Policy
 from rlhf.pretrained import load
 from rlhf.pretrained.source import Source
@@ -50,6 +50,7 @@ def load_critic(args: TuningFlags, name: str, like: Policy) -> Critic:
         raise UserError(f"{name} cannot be a critic. Give a causal model with the policy's tokens.")
     critic = Critic(model.net, model.dtype)
     critic.packed, critic.window, critic.batch_limit = model.packed, model.window, model.batch_limit
+    critic.packing = model.packing
     return critic
 
 
@@ -65,6 +66,10 @@ def as_reward_model(
             "depend on its batch. Give a reward model of another family."
         )
     load.place(model, device)
+    trains = any(parameter.requires_grad for parameter in net.parameters())
+    compiled = trains and getattr(args, "compile", False)
     if model.causal:
-        load.pack(model, max_length)
+        load.pack(model, max_length, compiled)
+    elif compiled:
+        notice(f"{type(net).__name__} is an encoder, so --compile has no effect")
     return model

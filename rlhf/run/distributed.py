@@ -29,7 +29,7 @@ def join(device: torch.device) -> None:
     store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     # torchrun's store outlives a restart, and would hand out the dead workers' addresses.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank(), world_size=world_size(), timeout=TIMEOUT
     )

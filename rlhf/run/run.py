@@ -33,6 +33,7 @@ from rlhf.run.saving import Saver
 
 MAX_BAD_UPDATES = 10  # in a row
 DIVERGED = "were not finite. Lower --learning_rate, or try --torch_dtype float32."
+USE_THE_FLAG = "To compile, drop the call to torch.compile, and give --compile."
 
 
 @dataclass
@@ -57,6 +58,10 @@ def describe(model: Backbone, args: TrainingFlags, total_steps: int) -> str:
         f"{total_steps} steps of {args.batch_size} on {world_size()} × "
         f"{model.device.type}, in {str(model.dtype).removeprefix('torch.')}"
     )
+
+
+def is_compiled(thing: Any) -> bool:
+    return isinstance(thing, torch.nn.Module) and hasattr(thing, "_orig_mod")
 
 
 class Old:
@@ -101,7 +106,10 @@ class Run:
         if self.model is None:
             self.model = next((x for x in things.values() if isinstance(x, Backbone)), None)
             if self.model is None:
-                raise UserError("run.keep needs the model to save. Give it in the first call.")
+                hint = f" {USE_THE_FLAG}" * any(map(is_compiled, things.values()))
+                raise UserError(
+                    f"run.keep needs the model to save. Give it in the first call.{hint}"
+                )
             self.saver.begin(self.model)
             say(describe(self.model, self.args, self.total_steps))
             if self.saver.resumes_from:
@@ -126,6 +134,8 @@ class Run:
             raise UserError(
                 "float16 gradients underflow without loss scaling. Give run.keep the GradScaler."
             )
+        if is_compiled(self.model.net):
+            notice(f"torch.compile(policy.net) has no effect, as we call its parts. {USE_THE_FLAG}")
         self.stop_request.listen()
         bar = tqdm(initial=self.step, total=self.total_steps, unit="step", disable=rank() != 0)
         if self.logger:

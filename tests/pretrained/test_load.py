@@ -98,9 +98,9 @@ def wide(saved):
 def test_in_4_bits_attention_and_activations_are_in_the_compute_type(wide, monkeypatch):
     pytest.importorskip("bitsandbytes")
     policy, types = policy_from(wide, "bfloat16", use_peft=True, load_in_4bit=True), set()
-    attend = attention.packed_attention
+    attend = attention.masked_attention
     monkeypatch.setattr(
-        attention, "packed_attention", lambda *a: types.update(x.dtype for x in a[:3]) or attend(*a)
+        attention, "masked_attention", lambda *a: types.update(x.dtype for x in a[:3]) or attend(*a)
     )
     policy.net.model.layers[1].mlp.up_proj.register_forward_hook(lambda *a: types.add(a[2].dtype))
     policy(policy.collate(EXAMPLES))

@@ -173,6 +173,12 @@ def test_split_keeps_every_example_once_and_a_prompts_answers_together(monkeypat
     assert n_prompts < 2 * ranks or sum(map(len, runs)) == n_prompts
 
 
+@pytest.mark.parametrize("packed", [True, False])
+def test_micro_batches_are_even(packed):
+    examples = [Example([Sequence.join([i] * 9, [1])]) for i in range(18)]
+    assert [len(part) for part in split(examples, 160, packed)] == [9, 9]
+
+
 @pytest.mark.parametrize("length, n_parts", [(100, 1), (MIN_SHARED - 1, 2)])
 def test_the_budget_counts_a_prompt_as_often_as_it_is_computed(length, n_parts):
     examples = [Example([Sequence.join([7] * length, [i] * 5)]) for i in range(8)]
