@@ -5,7 +5,7 @@ TRANSFORMERS ?= transformers
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-oldest test-newest lint wheel-check stress gpu-check bench evidence
+.PHONY: demo test test-oldest test-newest lint wheel-check stress gpu-check gpu-speed bench evidence
 
 demo: $(VENV)/base
 	$(BIN)/python train_ppo.py
@@ -32,9 +32,12 @@ wheel-check: $(VENV)/dev
 stress: $(VENV)/dev
 	$(BIN)/python -m tests.stress
 
-# In your own environment, with the torch that came with your GPU. It installs nothing.
+# In your own environment, with the torch that came with your GPU. They install nothing.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
+
+gpu-speed:
+	$(PYTHON) -m benchmarks.gpu_speed
 
 # Each is a file of rows, or a hub data set.
 ALPACA ?= tatsu-lab/alpaca
@@ -46,6 +49,7 @@ bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.fused
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.precision --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory

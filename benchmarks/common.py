@@ -171,6 +171,12 @@ def race(
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 
+def matmul_rate(dtype: str, size: int = 2048) -> float:
+    """FLOP/s of one large matrix product on this device."""
+    x = torch.randn(size, size, dtype=getattr(torch, dtype), device=DEVICE)
+    return 2 * size**3 / race({"rate": lambda: x @ x}, repeats=20)["rate"]
+
+
 class PeakMemory:
     """How far memory has risen since this was made. On a CPU, only beyond the earlier peak."""
 

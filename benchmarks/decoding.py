@@ -22,6 +22,7 @@ JOBS = {  # prompts, samples of each, shortest and longest prompt, new tokens
     "groups": (4, 8, 190, 210, 32),
     "chat": (1, 1, 64, 64, 64),
 }
+HEADER = ["job", "our seconds", "under LoRA", "generate's", "faster"]
 
 
 def compare(model: str, jobs: dict[str, tuple[int, ...]], repeats: int) -> list[list[Any]]:
@@ -67,7 +68,7 @@ def main() -> None:
         if args.model in random_models.SHAPES:
             args.model = str(random_models.save_shape(Path(folder), args.model))
         rows = compare(args.model, {name: JOBS[name] for name in args.jobs}, args.repeats)
-    common.table(["job", "ours", "under LoRA", "generate", "faster"], rows)
+    common.table(HEADER, rows)
 
 
 if __name__ == "__main__":

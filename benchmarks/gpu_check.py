@@ -24,9 +24,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import common, decoding, fused, random_models
 from benchmarks.common import train_here
-from rlhf import attention
 from rlhf.batch import Batch, Example, Sequence
 from rlhf.ddp import prepare_for_ddp
+from rlhf.fast.attention import has_flash
 from rlhf.fast.cuda import uses_triton
 from rlhf.fast.decoders import GraphedDecoder, PackedDecoder, choose_decoder
 from rlhf.fast.probes import relative_error
@@ -89,9 +89,8 @@ def short_cuts(setup: Setup) -> Result:
     found[fastest.__name__] = choose_decoder(policy, 8) is fastest
     if CUDA:
         found["Triton"] = uses_triton(policy.device)
-    if CUDA and HALF == "bfloat16":  # older GPUs have neither
-        q = torch.empty(1, 1, 64, dtype=policy.dtype, device=policy.device)
-        found["flash attention"] = attention.suits_flash(q, q)
+    if CUDA and HALF == "bfloat16" and torch.backends.cuda.is_flash_attention_available():
+        found["flash attention"] = has_flash(policy.device, policy.dtype, 64)
     return all(found.values()), ", ".join(f"{k} {'on' if x else 'OFF'}" for k, x in found.items())
 
 
@@ -125,9 +124,19 @@ def half_against_fp32(family: str, setup: Setup) -> Result:
     model = setup.model if family == "Llama" else random_models.save_like_gpt2(setup.work / "gpt2")
     half, exact = setup.policy(model=model), setup.policy("float32", model, fused_logprobs=False)
     exact.packed, examples = False, setup.examples(4)
-    got, want = (logp_and_gradient(policy, policy.collate(examples)) for policy in (half, exact))
+    return agree(half, exact, examples)
+
+
+def agree(policy: Policy, other: Policy, examples: list[Example]) -> Result:
+    got, want = (logp_and_gradient(x, x.collate(examples)) for x in (policy, other))
     rms, error = (got[0] - want[0]).square().mean().sqrt().item(), relative_error(got[1], want[1])
     return max(rms, error) < TOLERANCE, f"log-probs {rms:.3f} rms apart, gradients {error:.1%}"
+
+
+def compiled_against_eager(setup: Setup) -> Result:
+    if not CUDA:
+        return None, "needs a GPU"
+    return agree(setup.policy(compile=True), setup.policy(), setup.examples(4))
 
 
 def memory_formula(policy: Policy, batch: Batch, checkpointing: bool) -> float:
@@ -236,6 +245,7 @@ CHECKS: dict[str, Callable[[Setup], Result]] = {
     "greedy sampling": greedy_sampling,
     f"{HALF}, Llama": partial(half_against_fp32, "Llama"),
     f"{HALF}, logits like GPT-2's": partial(half_against_fp32, "GPT-2"),
+    "--compile": compiled_against_eager,
     "memory": partial(memory, {}),
     "memory, checkpointing": partial(memory, {"gradient_checkpointing": True}),
     "memory, LoRA": partial(memory, {"use_peft": True}),

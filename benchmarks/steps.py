@@ -5,18 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks import common
 from benchmarks.jobs import Job, long_job, offline_job, ppo_job
 
 WARM_UP = 1
 ENVIRONMENTS = {"installed": {}, "tuned": common.TUNED}
-
-
-def matmul_rate(dtype: str) -> float:
-    x = torch.randn(2048, 2048, dtype=getattr(torch, dtype))
-    return 2 * 2048**3 / common.race({"rate": lambda: x @ x}, repeats=20)["rate"]
 
 
 def check_agreement(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
@@ -35,7 +28,7 @@ def compare(name: str, job: Job, work: Path, rounds: int, setting: str) -> list[
     for _ in range(rounds):
         ours, theirs = work / f"{name}-ours", work / f"{name}-peer"
         peak = {"ours": common.train(job.script, ours, environment, device="cpu", **job.flags)}
-        rate = matmul_rate(job.flags["torch_dtype"])
+        rate = common.matmul_rate(job.flags["torch_dtype"])
         peak["peer"] = common.execute([*job.peer, theirs], environment)[1]
         logs = {"ours": common.read_steps(ours), "peer": common.read_steps(theirs)}
         check_agreement(*logs.values())
@@ -61,7 +54,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=common.DTYPE)
     args = parser.parse_args()
-    print(f"{args.dtype} matrix products: {matmul_rate(args.dtype) / 1e9:.0f} GFLOP/s")
+    print(f"{args.dtype} matrix products: {common.matmul_rate(args.dtype) / 1e9:.0f} GFLOP/s")
     header = ["job", "glibc", "our seconds", "the peer's", "faster", "peak GB", "of matmul rate"]
     common.table(header, [])
     for name in args.jobs:

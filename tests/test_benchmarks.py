@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import common, gpu_check, learn_walks
+from benchmarks import common, gpu_check, gpu_speed, launches, learn_walks
+from tests import running
 from tests.running import ROOT, SCRIPTS
 
 
@@ -45,3 +46,30 @@ def test_the_optimality_of_a_walk():
     assert learn_walks.optimality(["b"] * 5, walks, [graph]) == pytest.approx([1, 6 / 8, 1, 0, 0])
     graph, rows = learn_walks.make_task(random.Random(0))
     assert len(learn_walks.shortest(graph)) == 21 and {0, 1} < {row["reward"] for row in rows}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_no_script_waits_for_the_device_between_micro_batches(saved, pairs_file, tmp_path, script):
+    flags = {"model_name": saved("llama"), "train_file": pairs_file}
+    count, waits = launches.count(script, tmp_path, **flags)
+    assert count > 100 and waits == 0
+
+
+@pytest.mark.parametrize(
+    "wait",
+    ["loss.item()", "batch.seq[batch.is_last]", "batch.seq.tolist()", "loss.to(loss.device)"],
+)
+def test_a_wait_would_be_counted(saved, pairs_file, tmp_path, monkeypatch, wait):
+    line = "            scaler.scale(loss"
+    copy = running.edited("sft", tmp_path, (line, f"            {wait}\n{line}"))
+    monkeypatch.setitem(sys.modules, "train_sft", running.import_file(copy))
+    assert launches.count("sft", tmp_path, model_name=saved("llama"), train_file=pairs_file)[1] == 1
+
+
+def test_gpu_speed_runs_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr("rlhf.fast.compile.OPTIONS", {"backend": "eager"})
+    monkeypatch.setattr(gpu_speed, "tune_process", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["gpu_speed", "--tiny", "--scripts", "ilql"])
+    gpu_speed.main()
+    printed = capsys.readouterr().out
+    assert printed.count("| ilql |") == 4 and "aten::mm" in printed and "| tiny |" in printed

@@ -1,12 +1,15 @@
 """What only a GPU can show. Without one they are skipped."""
 
+import itertools
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
 
-from benchmarks import common
+from benchmarks import common, launches
 from rlhf import logprobs
+from rlhf.fast.attention import DevicePacking
 from rlhf.fast.decoders import GraphedDecoder, PaddedDecoder, choose_decoder
 from rlhf.generate import Sampling, generate
 from tests import running, tiny
@@ -46,7 +49,7 @@ def test_offsets_past_int32():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_packed_attention(dtype):
-    compare_with_each_sequence_alone(0, 90, dtype=dtype, device=GPU)
+    compare_with_each_sequence_alone(0, 90, DevicePacking.attend, dtype, GPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -118,3 +121,22 @@ def test_an_fp32_base_needs_only_its_rounded_size_to_load(saved):
     peak = common.PeakMemory()
     policy = policy_from(folder, "bfloat16", device="cuda", use_peft=True)
     assert peak.bytes() < 2.4 * sum(p.numel() for p in policy.parameters())
+
+
+@pytest.mark.parametrize("flags", [{}, {"compile": True}, {"torch_dtype": "float32"}])
+@pytest.mark.parametrize("script", running.SCRIPTS)
+def test_micro_batches_never_wait(train, saved, script, flags):
+    turns = itertools.count()
+
+    @contextmanager
+    def forbid_waits():  # but not at first, when kernels are built and tried
+        torch.cuda.set_sync_debug_mode("error" if next(turns) else "default")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    flags = {"torch_dtype": "bfloat16", "validation_split_percentage": 0} | flags
+    with launches.around_micro_batches(script, forbid_waits):
+        train(script, model=saved("llama"), device="cuda", **flags)
+    assert next(turns) >= 3
