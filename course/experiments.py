@@ -218,6 +218,21 @@ def counts(lab: Lab) -> Table:
     }
 
 
+def overoptimization(lab: Lab) -> Table:
+    """The best policies for the naive reward, as κ falls. Nothing is trained."""
+    reference = world.policy(lab.reference)
+    naive = torch.tensor(world.naive_reward([], TEXTS), dtype=torch.float)
+    table: Table = {}
+    for kappa in (10, 2, 1, 0.5, 0.3, 0.2, 0.1):
+        probs = optima.best_policy(reference, kappa, naive)
+        table[f"κ={kappa}"] = {
+            "KL": torch.xlogy(probs, probs / reference).sum().item(),
+            "naive reward": (probs @ naive).item(),
+            "true reward": (probs @ TRUE_REWARD).item(),
+        }
+    return table
+
+
 def show(table: Table) -> None:
     rows = list(dict.fromkeys(row for values in table.values() for row in values))
     lines = [["", *table]]
@@ -231,7 +246,20 @@ def show(table: Table) -> None:
 
 EXPERIMENTS = {
     f.__name__: f
-    for f in (logprobs, sft, reward, dpo, hack, orpo, baseline, clip, kl, ilql, counts)
+    for f in (
+        logprobs,
+        sft,
+        reward,
+        dpo,
+        hack,
+        orpo,
+        baseline,
+        clip,
+        kl,
+        ilql,
+        counts,
+        overoptimization,
+    )
 }
 
 

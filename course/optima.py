@@ -23,9 +23,9 @@ def total_variation(p: Tensor, q: Tensor) -> float:
     return (p - q).abs().sum().item() / 2
 
 
-def best_policy(reference: Tensor, kappa: float) -> Tensor:
+def best_policy(reference: Tensor, kappa: float, reward: Tensor = TRUE_REWARD) -> Tensor:
     """[156]: π_ref·exp(r/κ), normalised. No policy has a higher reward − κ·KL(π ‖ π_ref)."""
-    return (reference.log() + TRUE_REWARD / kappa).softmax(0)
+    return (reference.log() + reward / kappa).softmax(0)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ def draw(
     """A panel that has a limit shows it as a dotted line, on a logarithmic scale."""
     rows = math.ceil(len(panels) / 4)
     columns = math.ceil(len(panels) / rows)
-    figure = Figure(figsize=(3.4 * columns, 3 * rows), layout="constrained")
+    figure = Figure(figsize=(3.4 * columns, 3.5 * rows), layout="constrained")
     for number, (title, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
         for (label, curves), colour in zip(lines.items(), COLOURS, strict=False):
@@ -30,7 +30,7 @@ def draw(
             axes.axhline(limits[title], color="grey", linestyle=":", label="the test's limit")
             axes.set_yscale("log")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.2), frameon=False)
     figure.supylabel(y_label)
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=100)

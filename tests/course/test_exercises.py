@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from course import grade, judge, workbook
+from course.lab import Lab
 from course.solutions import workbook as solutions
 from tests import running
 from tests.course.pages import COURSE, table, text_of
@@ -26,6 +27,20 @@ MISTAKES = [
     ("next_kappa", "-0.2), 0.2)", "-1), 1)"),
     ("ilql_value_losses", ".detach()", ""),
     ("ilql_value_losses", "u < 0", "u > 0"),
+]
+WRONG_ALGORITHMS = [  # edits of the solutions
+    ("rloo", "(rewards - others)", "rewards"),
+    ("rloo", "(rewards - others)", "(rewards - rewards.mean(1, keepdim=True))"),
+    ("rloo", "(rewards - others)", "((rewards - others) / (rewards.std(1, keepdim=True) + 1e-4))"),
+    ("rloo", "scores - args.beta * answer_kl", "scores"),
+    ("rloo", "scores - args.beta * answer_kl", "scores + args.beta * answer_kl"),
+    ("rloo", "x.sum() for x", "x.mean() for x"),
+    ("ipo", "1 / (2 * args.beta)", "2 * args.beta"),
+    ("ipo", "1 / (2 * args.beta)", "1 / 2 * args.beta"),
+    ("ipo", "1 / (2 * args.beta)", "1 / args.beta"),
+    ("ipo", "answer_sum(log_ratio)", "answer_mean(log_ratio)"),
+    ("ipo", "answer_sum(log_ratio)", "answer_sum(args.beta * log_ratio)"),
+    ("ipo", " - reference(batch).logp", ""),
 ]
 
 
@@ -83,3 +98,17 @@ def test_a_copy_is_right_only_with_its_patch(name, original, tmp_path, monkeypat
         assert [row[metric] for row in cut] == pytest.approx(
             [row[metric] for row in whole], rel=1e-3, abs=1e-5
         )
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("judged"))
+
+
+@pytest.mark.parametrize(("name", "right", "wrong"), WRONG_ALGORITHMS)
+def test_a_likely_mistake_has_another_gradient(lab, tmp_path, name, right, wrong):
+    script = tmp_path / f"my_{name}.py"
+    shutil.copy(running.ROOT / f"examples/train_{judge.ALGORITHMS[name][0]}.py", script)
+    subprocess.run(["git", "apply", COURSE / f"solutions/{name}.patch"], check=True, cwd=tmp_path)
+    ratio = judge.gradient_ratio(lab, name, running.edited(script, tmp_path, (right, wrong)))
+    assert abs(ratio - 1) > 2 * judge.GRADIENT_LIMIT

@@ -6,6 +6,12 @@ from course import bugs, experiments
 from course.lab import Lab, logged
 from tests.course.pages import COURSE, chapter, numbers, table, text_of
 
+WRONG_MENDS = {
+    1: ("batch.seq % 2 == 1", "batch.seq >= 0"),  # imitates both answers
+    2: ("logp - ref_logp, scores, lengths", "logp, scores, lengths"),  # a bonus for entropy
+    3: ("tau=1 - args.tau", "tau=0.5"),
+}
+
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
@@ -24,6 +30,7 @@ def lab(tmp_path_factory):
         ("kl", 6, "κ=2", 0.08),
         ("ilql", 7, "τ=0.9", 0.2),
         ("counts", 8, "relative error, global count", 0.01),
+        ("overoptimization", 10, "κ=0.2", 0.1),
     ],
 )
 def test_a_chapters_table_is_the_experiments(lab, capsys, name, number, heading, room):
@@ -66,7 +73,10 @@ def test_a_planted_bug_fails_its_check_until_it_is_mended(lab, number):
     copy, (right, wrong) = bugs.your_copy(lab, number), bugs.MYSTERIES[number].edit
     solutions = text_of(COURSE / "bugs/solutions.md")
     assert f"`{right}`" in solutions and f"`{wrong}`" in solutions
-    copy.write_text(copy.read_text(encoding="utf-8").replace(wrong, right), encoding="utf-8")
+    text = copy.read_text(encoding="utf-8")
+    copy.write_text(text.replace(*WRONG_MENDS[number]), encoding="utf-8")
+    assert WRONG_MENDS[number][0] in text and not bugs.is_mended(lab, number)
+    copy.write_text(text.replace(wrong, right), encoding="utf-8")
     assert bugs.is_mended(lab, number)
 
 

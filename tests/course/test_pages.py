@@ -103,3 +103,9 @@ def test_the_pictures_are_drawn_and_shown(tmp_path):
     drawn = {path.name for path in tmp_path.iterdir()}
     shown = set(re.findall(r"\(images/(?!world)(.*?)\)", "".join(map(text_of, PAGES))))
     assert drawn == shown
+
+
+@each_page
+def test_the_star_of_the_best_policy_is_escaped(page):
+    """Two bare ones in a paragraph would set the text between them in italics."""
+    assert "π*" not in re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)

@@ -155,7 +155,7 @@ def test_6_from_a_score_to_the_clipped_loss():
     agree(rows["r"], rewards)
     agree(rows["δ"], gae(rewards, values, lengths, 1, 0))
     agree(rows["A"], advantages)
-    agree(rows["G"], advantages + values)
+    agree(rows["G_λ"], advantages + values)
     agree(rows["Â"], advantages := whiten(advantages))
 
     rows, epsilon = table(page, "ρ"), numbers(said(page, "and that ε = {}")).item()
