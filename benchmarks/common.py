@@ -171,9 +171,9 @@ def race(
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 
-def matmul_rate(dtype: str, size: int = 2048) -> float:
-    """FLOP/s of one large matrix product on this device."""
-    x = torch.randn(size, size, dtype=getattr(torch, dtype), device=DEVICE)
+def matmul_rate(dtype: str, size: int = 2048, device: Any = "cpu") -> float:
+    """FLOP/s of one large matrix product."""
+    x = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
     return 2 * size**3 / race({"rate": lambda: x @ x}, repeats=20)["rate"]
 
 

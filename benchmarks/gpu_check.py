@@ -146,7 +146,8 @@ def memory_formula(policy: Policy, batch: Batch, checkpointing: bool) -> float:
     config, head = policy.net.config, policy.net.get_output_embeddings().weight
     layers, block = config.num_hidden_layers, 18 * config.hidden_size + 8 * config.intermediate_size
     each = 4 * config.hidden_size * layers + block if checkpointing else layers * block
-    activations = each * batch.input_ids.numel() + (0 if checkpointing else 2 * trained)
+    copied = head.numel() * head.requires_grad if checkpointing else trained
+    activations = each * batch.input_ids.numel() + 2 * copied
     logits = 2 * len(batch.rows) * policy.vocab_size + 4 * head.numel() * head.requires_grad
     return 16 * trained + frozen + activations + logits
 

@@ -11,9 +11,10 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ import transformers as hf
 from benchmarks import common, decoding, fused, random_models
 from rlhf.fast.attention import packing_for
 from rlhf.fast.compile import CompiledPacking
+from rlhf.fast.cuda import uses_triton
 from rlhf.fast.process import tune_process
 from rlhf.logprobs import fused_logprobs, plain_logprobs
 from rlhf.lora import is_linear
@@ -57,6 +59,8 @@ class Turns:
 
     def steps(self, run: Run, steps: Iterator[int]) -> Iterator[int]:
         model = run.model
+        if not model.packed:
+            raise RuntimeError("packing has turned itself off, so nothing would be compiled")
         blocks = matrix_weights(backbone_of(model.net))
         heads = matrix_weights(model.net) - blocks
         heads += matrix_weights(model.heads.q) if hasattr(model.heads, "q") else 0
@@ -109,6 +113,17 @@ def race(script: str, work: Path, timed: int, rate: float, profile: Any, **flags
         common.row([script, *way, *speed])
 
 
+@contextmanager
+def section(name: str, failed: list[str]) -> Iterator[None]:
+    """Time on a GPU is scarce, so a failure is printed and the other sections still run."""
+    try:
+        yield
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        failed.append(name)
+    gc.collect()  # the next section needs this one's memory
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a size that a CPU can run")
@@ -120,9 +135,11 @@ def main() -> None:
     tune_process()
     hf.logging.disable_progress_bar()
     rows, length, timed = (4, 16, 1) if args.tiny else (24, 256, 5)
-    rate = common.matmul_rate(common.DTYPE, 64 if args.tiny else 8192)
+    rate = common.matmul_rate(common.DTYPE, 64 if args.tiny else 8192, common.DEVICE)
     print(torch.cuda.get_device_name() if CUDA else "CPU", installed_versions())
-    print(f"{common.DTYPE} matrix products: {rate / 1e12:.3g} TFLOP/s\n")
+    print(f"{common.DTYPE} matrix products: {rate / 1e12:.3g} TFLOP/s")
+    print(f"Triton kernels: {'on' if uses_triton(common.DEVICE) else 'OFF'}\n")
+    failed: list[str] = []
     common.table(["script", "blocks", "head", "ms a step", "tokens a second", "of that rate"], [])
     with tempfile.TemporaryDirectory() as folder:
         work, profile = Path(folder), torch.profiler.profile()
@@ -132,25 +149,28 @@ def main() -> None:
         flags |= {"validation_split_percentage": 0, "gradient_checkpointing": False}
         flags |= {"micro_batch_tokens": 10240, "learning_rate": 1e-6}
         for script in args.scripts:
-            race(script, work, timed, rate, profile if script == args.scripts[0] else None, **flags)
-            gc.collect()  # the next script needs this one's memory
+            with section(script, failed):
+                watched = profile if script == args.scripts[0] else None
+                race(script, work, timed, rate, watched, **flags)
 
-        print(f"\nA compiled step of {args.scripts[0]}:")
-        order = "self_device_time_total" if CUDA else "self_cpu_time_total"
-        print(profile.key_averages().table(order, row_limit=15, max_name_column_width=40))
+        with section("the profile", failed):
+            print(f"\nA compiled step of {args.scripts[0]}:")
+            order = "self_device_time_total" if CUDA else "self_cpu_time_total"
+            print(profile.key_averages().table(order, row_limit=15, max_name_column_width=40))
 
-        names = ["ours", "plain"] if args.tiny else list(fused.contenders())
-        results = fused.compare(
-            names, *((16, 500, 16, 1) if args.tiny else (4096, 128_000, 2048, 10))
-        )
-        common.table(
-            ["the fused operation", "ms (GB)"], [[k, fused.cell(x)] for k, x in results.items()]
-        )
+        case = (16, 500, 16, 1) if args.tiny else (4096, 128_000, 2048, 10)
+        common.table(["the fused operation", "ms (GB)"], [])
+        for name in ["ours"] if args.tiny else fused.contenders():
+            with section(name, failed):
+                common.row([name, fused.cell(fused.compare([name], *case)[name])])
 
-        print()
-        jobs = {"tiny": (2, 2, 3, 9, 4)} if args.tiny else decoding.JOBS
-        common.table(decoding.HEADER, decoding.compare(str(model), jobs, repeats=1))
+        with section("sampling", failed):
+            print()
+            jobs: Any = {"tiny": (2, 2, 3, 9, 4)} if args.tiny else decoding.JOBS
+            common.table(decoding.HEADER, decoding.compare(str(model), jobs, repeats=1))
     print(f"\nDone in {time.monotonic() - began:.0f} seconds.")
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ class OneKernel(torch.autograd.Function):
 
 def stand_ins(flash: bool, compiled: bool) -> dict[str, Any]:
     tiling = Tiling(4096, 16384, lambda *a: a[-1].zero_(), lambda tile, *_: tile.zero_(), 2**32)
-    found = {
+    found: dict[str, Any] = {
         "rlhf.logprobs.choose_tiling": lambda _: tiling,
         "rlhf.logprobs.rows_with_gradient": lambda _: slice(None),
         # On a CPU the compiler would join neighbouring kernels into one function.

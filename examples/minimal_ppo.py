@@ -2,7 +2,10 @@
 
     r    = −κ·(log π_old − log π_ref), plus the score at an answer's last token
     Â    = whitened GAE(r, v_old)           ρ = π / π_old
-    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + a clipped value loss
+    G    = GAE(r, v_old) + v_old
+    loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + VF_COEF·(½(v − G)², clipped)
+
+κ is KL_COEF, ε is CLIP, v is the value head's output, and "old" means as it was when we sampled.
 
 The model learns to write the letter e. `train_ppo.py` is this, with any data and reward, a KV
 cache, micro-batches, evaluation and checkpoints.
@@ -57,19 +60,20 @@ def main(name: str = "distilbert/distilgpt2", output: str = "outputs/minimal-ppo
     model = DDP(policy)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
 
-    for step in range(1, STEPS + 1):
+    for step in range(1, STEPS + 1):  # one batch of rollouts, and several updates on it
         # Each rank samples its share of the answers, and then all ranks get all of them.
         own = range(BATCH_SIZE * rank // world_size, BATCH_SIZE * (rank + 1) // world_size)
         seeds = [[step, i] for i in own]
-        answers = sum(gather(generate(policy, tokenizer, [prompt] * len(own), seeds, sampling)), [])
+        drawn = generate(policy, tokenizer, [prompt] * len(own), seeds, sampling)
+        answers = [answer for of_rank in gather(drawn) for answer in of_rank]
         rollouts = [Example([Sequence.join(prompt, answer.ids)]) for answer in answers]
 
         # Score each answer, and each of its tokens.
         scores = torch.tensor([reward(answer.text) for answer in answers])
         with torch.no_grad():
             batch = policy.collate([rollouts[i] for i in own])
-            logp, _, values = policy(batch)
-            share = torch.stack([logp, values, reference(batch).logp]).cpu()
+            logp, _, values = policy(batch)  # π_old again, as the sampler may round differently
+            share = torch.stack([logp, values, reference(batch).logp]).cpu()  # [3, own tokens]
         logp, values, ref_logp = torch.cat(gather(share), dim=1)  # [N] each
 
         # How good was each token?
@@ -84,7 +88,7 @@ def main(name: str = "distilbert/distilgpt2", output: str = "outputs/minimal-ppo
         # Several passes over the rollouts, with an update for each minibatch.
         for epoch in range(EPOCHS):
             for minibatch in buffer.minibatches(MINI_BATCH_SIZE, [step, epoch]):
-                n_tokens = count_answer_tokens(minibatch)  # of all ranks
+                n_tokens = count_answer_tokens(minibatch)  # of this update, on all ranks
                 batch = policy.collate(minibatch[rank::world_size])  # this rank's share
                 old = buffer.at(batch)
                 new_logp, _, v = model(batch)

@@ -90,7 +90,8 @@ def collate(
     """Lay examples out for one forward pass. This is the one place where labels shift.
 
     Packed, all sequences lie end to end, and answers to one prompt share their common prefix: those
-    of one example, and those of neighbouring examples.
+    of one example, and those of neighbouring examples. Padded, nothing is shared, so you may read
+    past `leader`, `prefix`, `start` and `spans`.
     `include_prompt` also scores the prompt of each example's first sequence.
     """
     width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)

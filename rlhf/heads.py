@@ -12,7 +12,10 @@ from rlhf.lora import LoRA
 
 
 class ValueHead(nn.Linear):
-    """PPO's v(s). It starts at random: a head of zeros sends the backbone no gradient at first."""
+    """PPO's v(s), for the state before each scored token. Only ILQL's heads use `actions`.
+
+    It starts at random: a head of zeros sends the backbone no gradient at first.
+    """
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size, 1)

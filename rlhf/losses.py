@@ -110,7 +110,7 @@ def ppo_value_loss(
 
 
 def lambda_returns(rewards: Tensor, v: Tensor, done: Tensor, gamma: float, lam: float) -> Tensor:
-    """G = r + γ·((1 − λ)·V(s′) + λ·G′), where ′ marks the next token of the same episode.
+    """ILQL's target G = r + γ·((1 − λ)·V(s′) + λ·G′), where ′ marks the episode's next token.
 
     λ = 0 looks one token ahead, and λ = 1 takes the whole of the reward that followed.
     """

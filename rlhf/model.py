@@ -133,7 +133,7 @@ class Policy(Backbone):
     ) -> Output | FullOutput:
         """The log-prob of each scored token. `logits` adds the whole [N, V], in a `FullOutput`."""
         with self.autocast():
-            if logits or self.transform is None:
+            if logits or self.transform is None:  # a bare Policy's way, as in the minimal examples
                 z, hidden = self.logits_and_hidden(batch, temperature)
                 stats = stats_from_logits(z, batch.targets, entropy)
             else:  # a loaded policy's way: the fused operation spares us the logits
@@ -178,7 +178,10 @@ class Policy(Backbone):
 
 @dataclass
 class Reference:
-    """The policy, frozen as it is when this is made. Only the weights that train are copied."""
+    """The policy, frozen as it is when this is made. Only the weights that train are copied.
+
+    A call runs the policy's own module with those copies in place. Its heads are not frozen.
+    """
 
     policy: Policy
     weights: dict[str, Tensor] = field(init=False)

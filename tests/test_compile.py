@@ -6,6 +6,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from rlhf.batch import Example, Sequence
 from rlhf.fast import compile as compilation
+from rlhf.fast.attention import DevicePacking
 from rlhf.messages import UserError
 from rlhf.model import Reference
 from tests import running
@@ -82,6 +83,16 @@ def test_a_compiled_script_takes_the_same_steps(train, saved, graphs, script, ra
         curves = [[row[name] for row in running.steps(folder)] for folder in (got, want)]
         assert curves[0] == pytest.approx(curves[1], abs=1e-3)
     assert running.weights(got).keys() == running.weights(want).keys() and (ranks or graphs)
+
+
+def test_a_layout_made_in_inference_mode_is_not_reused_in_backward(monkeypatch):
+    monkeypatch.setattr(compilation, "packing_for", DevicePacking)
+    packing = compilation.CompiledPacking([(0, 0, 3), (3, 0, 1), (4, 0, 1)], torch.device("cpu"))
+    x = torch.randn(5, 2, 8, requires_grad=True)
+    with torch.inference_mode():
+        packing.attend(None, x, x, x, 1.0)
+    packing.attend(None, x, x, x, 1.0).sum().backward()
+    torch.testing.assert_close(x.grad[3:], torch.ones(2, 2, 8))  # a lone token returns its value
 
 
 def test_a_model_that_is_not_packed_says_that_nothing_compiles(saved, capsys):

@@ -30,7 +30,7 @@ QUICK = {
     "deepseek_v32": "logprobs lora",  # sparse attention; reads the type of a layer's weight
     "mistral3": "logprobs sampler lora export",  # not a causal model to transformers
     "gemma3": "reward export",
-    "gemma4": "logprobs",
+    "gemma4": "logprobs sampler",  # its config has no one size of head
     "git": "lora",  # its vision tower is larger than its language model
     "qwen3_5": "export",  # loads without its vision tower
 }

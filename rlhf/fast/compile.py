@@ -34,12 +34,14 @@ class CompiledPacking:
 
 
 @functools.lru_cache(maxsize=1)  # all layers use one layout, forward and backward
-def packing_of(spans: bytes, device: torch.device) -> Packing:
+def packing_of(spans: bytes, device: torch.device, inference: bool) -> Packing:
+    """`inference` is part of the key, as tensors made in that mode cannot serve in backward."""
     return packing_for(list(struct.iter_unpack("3q", spans)), device)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor:
-    return packing_of(spans.numpy().tobytes(), q.device).attend(None, q, k, v, scale).contiguous()
+    packing = packing_of(spans.numpy().tobytes(), q.device, torch.is_inference_mode_enabled())
+    return packing.attend(None, q, k, v, scale).contiguous()
 
 
 def attend_backward(

@@ -85,13 +85,16 @@ def plain_layers(module: nn.Module, merge: bool) -> Iterator[Any]:
             yield from plain_layers(child, merge)
 
 
-def cache_bytes(policy: Policy, tokens: int) -> int:
-    """The size of a KV cache. Where a config is silent on its heads, none is taken to be shared."""
+def cache_bytes(policy: Policy, tokens: int) -> int | None:
+    """The size of a KV cache, or None if the config does not give one shape for all layers."""
     config = policy.net.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or policy.hidden_size // heads
-    width = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
-    return 2 * config.num_hidden_layers * width * tokens * policy.dtype.itemsize
+    try:
+        heads, layers = config.num_attention_heads, config.num_hidden_layers
+        head_dim = getattr(config, "head_dim", None) or policy.hidden_size // heads
+        width = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
+    except (AttributeError, RuntimeError, TypeError):  # no attention, or layers that differ
+        return None
+    return 2 * layers * width * tokens * policy.dtype.itemsize
 
 
 def free_bytes(device: torch.device) -> float:
@@ -103,11 +106,10 @@ def free_bytes(device: torch.device) -> float:
 
 def room_for_copies(layers: list[Any], policy: Policy, cached_tokens: int) -> bool:
     """Whether they fit beside the KV cache, with a fifth of the free memory left for the rest."""
-    if (free := free_bytes(policy.device)) == math.inf:
-        return True
     copied = [x for x in layers if isinstance(x, LoRA) or x.weight.dtype != policy.dtype]
     needed = sum(x.weight.numel() for x in copied) * policy.dtype.itemsize
-    return needed + cache_bytes(policy, cached_tokens) < 0.8 * free
+    cache = cache_bytes(policy, cached_tokens)  # if unknown, it is taken to need as much again
+    return needed + (needed if cache is None else cache) < 0.8 * free_bytes(policy.device)
 
 
 @contextmanager

@@ -49,6 +49,7 @@ TRL_FLAGS = {
     "save_strategy": "--save_steps",
     "per_device_eval_batch_size": "--micro_batch_tokens",
     "resume_from_checkpoint": "--resume",
+    "torch_compile": "--compile",
     "deepspeed": "--shard_optimizer",
 }
 ALWAYS_ON = "packing padding_free use_liger_kernel completion_only_loss assistant_only_loss".split()

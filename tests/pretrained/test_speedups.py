@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 
+from rlhf.fast import cuda
+from rlhf.fast.attention import has_flash
 from rlhf.model import Reference
 from tests.test_model import EXAMPLES, policy_from
 
@@ -23,3 +25,17 @@ def test_rms_norm_rounds_alike_with_and_without_gradients(saved, dtype):
     policy = policy_from(saved("llama"), dtype)
     batch = policy.collate(EXAMPLES)
     assert torch.equal(policy(batch).logp, torch.no_grad()(policy.forward)(batch).logp)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
+def test_a_t4_does_without_the_decode_kernel(monkeypatch, capability):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(cuda, "uses_triton", lambda _: True)
+    assert (cuda.decode_kernel(torch.device("cuda"), torch.float16) is None) == (
+        capability < (8, 0)
+    )
+
+
+def test_torch_can_be_asked_about_flash_attention():
+    assert not has_flash(torch.device("cpu"), torch.bfloat16, 64)

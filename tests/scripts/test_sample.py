@@ -5,6 +5,8 @@ import statistics
 
 import pytest
 
+import sample as sample_script
+from rlhf.lora import LoRA
 from rlhf.messages import UserError
 from tests import running, tiny
 from tests.data.helpers import chat
@@ -159,3 +161,11 @@ def test_training_and_sampling_say_whether_strings_got_the_template(
     words = ["--model_name", model, "--prompts_file", pairs_file, "--template_name", template]
     running.call("sample", [*words, *FLOAT32])
     assert ("bare" if template == "none" else "go through the chat") in capsys.readouterr().err
+
+
+def test_an_adapter_is_not_rounded_into_16_bit_weights(train, monkeypatch):
+    folder, seen, real = train("sft", use_peft=True), [], sample_script.generate
+    monkeypatch.setattr(sample_script, "generate", lambda *a: seen.append(a[0]) or real(*a))
+    flags = ["--prompt", "hello", "--torch_dtype", "bfloat16", "--max_new_tokens", 2]
+    running.call("sample", ["--model_name", folder, *flags])
+    assert any(isinstance(layer, LoRA) for layer in seen[0].modules())

@@ -11,6 +11,7 @@ import transformers as hf
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import train_ppo
+from rlhf.generate import Job
 from rlhf.messages import UserError
 from tests import running, tiny
 from tests.data.helpers import chat
@@ -322,3 +323,15 @@ def test_no_steps_can_merge_an_adapter(train):
     adapter, merged = (train("sft", use_peft=True, merge_lora=merge) for merge in (False, True))
     again = train("sft", model=adapter, use_peft=True, merge_lora=True, max_steps=0)
     torch.testing.assert_close(running.weights(again), running.weights(merged))
+
+
+def test_ppo_logs_how_far_the_sampler_is_from_the_trainer(train, monkeypatch):
+    def gaps():
+        return [
+            row["objective/sampler_gap"] for row in running.steps(train("ppo", temperature=0.7))
+        ]
+
+    assert max(gaps()) < 1e-5
+    add = Job.add
+    monkeypatch.setattr(Job, "add", lambda job, token, logp: add(job, token, logp - 0.25))
+    assert gaps() == pytest.approx([0.25] * 3, abs=1e-4)
