@@ -27,7 +27,8 @@ ADDED = {
     "rlhf.run": "PolicySampler Reward world_size Run.keep Run.count_skipped Run.timed "
     "Run.log_rollouts Run.lap",
     "rlhf.run.distributed": "gather micro_batches per_token prepare_for_ddp",
-    "rlhf.run.metrics": "mean_of mean_over_tokens pass_at_k reward_summary standard_error",
+    "rlhf.run.metrics": "mean_of mean_over_tokens pass_at_k reward_summary sampler_gap "
+    "standard_error",
     "rlhf.run.optimizer": "decay_groups sharded warmup_and_decay",
 }
 PUBLIC = {*RELEASED, *(f"{module}:{name}" for module in ADDED for name in ADDED[module].split())}

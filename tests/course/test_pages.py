@@ -63,8 +63,10 @@ def commands():
 
 
 @pytest.mark.parametrize("words", commands(), ids=" ".join)
-def test_commands_name_what_exists(words):
+def test_commands_name_what_exists(words, tmp_path, monkeypatch):
     """The other tests here, and those of tests/world, run what the commands call."""
+    monkeypatch.chdir(tmp_path)  # away from any outputs that a reader has made
+    (tmp_path / "recipes").symlink_to(running.ROOT / "recipes")
     match words:
         case ["python", "-m", "course.experiments", name]:
             assert name in experiments.EXPERIMENTS
@@ -82,6 +84,8 @@ def test_commands_name_what_exists(words):
             assert name in judge.ALGORITHMS and script == f"my_{name}.py"
         case ["python", "-m", "rlhf.check", script] | ["mv", script, _]:
             assert any(other[0] == "cp" and other[2] == script for other in commands())
+        case ["python", "-m", "examples.train_grpo", *flags]:
+            parse(running.module_of("grpo").Args, flags)
         case ["python", script, *flags]:
             name = running.kind_of(running.ROOT / script)
             parse(running.module_of(name).Args, flags, demo=name)

@@ -1,5 +1,6 @@
 """Each worked example, from the page's own inputs, through the functions that training uses."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from rlhf.kl import exact_kl
 from rlhf.logprobs import Tiling, fused_logprobs
 from rlhf.lora import LoRA
 from rlhf.rollout import gae, token_rewards, whiten
+from rlhf.run.metrics import pass_at_k, standard_error
 from tests.course.pages import agree, chapter, numbers, said, table
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -252,3 +254,43 @@ def test_8_lora():
     agree(
         [frozen, trained], [base.weight.numel(), sum(w.numel() for w in weights if w.requires_grad)]
     )
+
+
+def test_9_ties():
+    rows, groups = (
+        table(chapter(9), "chance of a tie"),
+        torch.tensor([*itertools.product([0.0, 1.0], repeat=6)]),
+    )
+    tied = torch.stack([group for group in groups if not whiten(group).any()])
+    chances = [(p * tied + (1 - p) * (1 - tied)).prod(1).sum() for p in numbers(rows["p"])]
+    agree(rows["chance of a tie"], chances)
+
+
+def test_9_length_and_difficulty():
+    rows = table(chapter(9), "tokens")
+    lengths, advantages = numbers(rows["tokens"]).long(), whiten(numbers(rows["R"]))
+    agree(rows["Â"], advantages)
+    ours, papers = [], []
+    for n, advantage in zip(lengths, advantages, strict=True):
+        logp = torch.zeros(n, requires_grad=True)
+        for weights, count in ((ours, lengths.sum()), (papers, n * len(lengths))):
+            loss, _ = losses.ppo_policy_loss(logp, logp.detach(), advantage, count, cliprange=0.2)
+            weights.append(-gradient(loss, logp)[0])
+    agree(rows["a token's weight, in the paper"], papers)
+    agree(rows["with our mean over all tokens"], ours)
+
+    right, deviations, factors = table(chapter(9), "right, of 6").values()
+    groups = [(torch.arange(6) < n).double() for n in numbers(right)]
+    agree(deviations, [group.std() for group in groups])
+    agree(factors, [whiten(group)[0] / (1 - group.mean()) for group in groups])
+
+
+def test_10_error_and_pass_at_k():
+    p, n, error = said(chapter(10), "A score of {} on {} problems has a standard error of {}")
+    prompts = [SimpleNamespace(turns=None, text=str(i)) for i in range(int(n))]
+    scores = [float(i < float(p) * int(n)) for i in range(int(n))]
+    agree([error], [standard_error(scores, prompts)])
+
+    right, n = map(int, said(chapter(10), "on which {} of {} samples are right"))
+    rows = table(chapter(10), "k")
+    agree(rows["pass@k"], [pass_at_k(n, right, int(k)) for k in rows["k"]])

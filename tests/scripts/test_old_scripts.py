@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+import torch
 
 from rlhf.run import Run
 from tests import running
@@ -13,24 +14,39 @@ from tests.running import FIRST_RELEASE, SECOND_RELEASE
 FLAGS = {"lr_scheduler_type": "linear", "warmup_steps": 1, "save_steps": 2, "eval_steps": 2}
 
 
+def todays(name, folder):
+    """Today's ORPO sums zeros where the old one selected, so its logged loss rounds differently."""
+    selects = ("logp.where(batch.seq % 2 == 0, 0)", "logp[batch.seq % 2 == 0]")
+    return running.edited(name, folder, selects) if name == "orpo" else name
+
+
+def test_orpo_with_zeros_learns_the_same_weights_to_the_last_bit(train, tmp_path):
+    got, want = train("orpo", **FLAGS), train(todays("orpo", tmp_path), **FLAGS)
+    torch.testing.assert_close(running.weights(got), running.weights(want), rtol=0, atol=0)
+    for row, other in zip(running.timeless(got), running.timeless(want), strict=True):
+        assert row == pytest.approx(other, rel=1e-6)
+
+
 @pytest.mark.parametrize("name", [*running.SCRIPTS, "dpo", "grpo"])
-def test_a_script_trains_and_resumes_as_todays(train, name):
-    old, want = FIRST_RELEASE / f"train_{name}.py", train(name, **FLAGS)
+def test_a_script_trains_and_resumes_as_todays(train, tmp_path, name):
+    old, new = FIRST_RELEASE / f"train_{name}.py", todays(name, tmp_path)
+    want = train(new, **FLAGS)
     folder = train(old, **FLAGS)
     running.assert_identical(folder, want, old=True)
-    for script, resumed in ((name, folder), (old, shutil.copytree(want, f"{want}-copy"))):
+    for script, resumed in ((new, folder), (old, shutil.copytree(want, f"{want}-copy"))):
         shutil.rmtree(f"{resumed}/checkpoint-3")  # each goes on from the other's checkpoint
         running.assert_identical(train(script, resumed, resume=True, **FLAGS), want, old=True)
     assert_same_run(train(old, ranks=2, shard_optimizer=True, micro_batch_tokens=20, **FLAGS), want)
 
 
 @pytest.mark.parametrize("name", [*running.SCRIPTS, "dpo", "grpo", "ppo_critic", "distill", "tool"])
-def test_a_script_of_the_second_release_trains_as_todays(train, saved, name):
+def test_a_script_of_the_second_release_trains_as_todays(train, saved, tmp_path, name):
     flags = FLAGS | ({"teacher_name_or_path": saved("llama")} if name == "distill" else {})
-    old, want = SECOND_RELEASE / f"train_{name}.py", train(name, **flags)
+    old, new = SECOND_RELEASE / f"train_{name}.py", todays(name, tmp_path)
+    want = train(new, **flags)
     running.assert_identical(folder := train(old, **flags), want, old=True)
     shutil.rmtree(folder / "checkpoint-3")
-    running.assert_identical(train(name, folder, resume=True, **flags), want, old=True)
+    running.assert_identical(train(new, folder, resume=True, **flags), want, old=True)
     if name in ("sft", "ppo_critic"):
         assert_same_run(train(old, ranks=2, micro_batch_tokens=20, **flags), want)
 
