@@ -11,12 +11,14 @@ import itertools
 import json
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import common
+from rlhf.fast.process import keep_freed_memory
 from rlhf.logprobs import fused_logprobs
 
 CUDA = torch.cuda.is_available()
@@ -71,43 +73,55 @@ def contenders() -> dict[str, Contender]:
     return found | {f.__name__: f for f in peers if importlib.util.find_spec(f.__name__)}
 
 
-def measure(name: str, tokens: int, vocabulary: int, width: int, repeats: int) -> dict[str, float]:
-    device, function = "cuda" if CUDA else "cpu", contenders()[name]
-    if name == "compiled":
-        torch.compiler.reset()
-        function = torch.compile(function, dynamic=False)
-    dtype = getattr(torch, common.DTYPE)
+def make_inputs(tokens: int, vocabulary: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     torch.manual_seed(0)
-    hidden = torch.randn(tokens, width, device=device).to(dtype).requires_grad_()
-    weight = torch.randn(vocabulary, width, device=device).mul_(0.02).requires_grad_()
-    targets = torch.randint(vocabulary, (tokens,), device=device)
-    token_weights, losses = torch.linspace(0.9, 1.1, tokens, device=device), []
+    hidden = torch.randn(tokens, width, device=common.DEVICE).to(getattr(torch, common.DTYPE))
+    weight = torch.randn(vocabulary, width, device=common.DEVICE).mul_(0.02)
+    targets = torch.randint(vocabulary, (tokens,), device=common.DEVICE)
+    return hidden.requires_grad_(), weight.requires_grad_(), targets
 
-    def step() -> None:
-        hidden.grad = weight.grad = None
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+
+def make_step(name: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Callable[[], Any]:
+    """Forward and backward, which returns the loss and its gradients."""
+    function, dtype = contenders()[name], hidden.dtype
+    function = torch.compile(function, dynamic=False) if name == "compiled" else function
+    token_weights = torch.linspace(0.9, 1.1, len(hidden), device=hidden.device)
+
+    def step() -> tuple[Tensor, ...]:
+        with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
             loss = (function(hidden, weight, targets) * token_weights).mean()
-        loss.backward()
-        losses.append(loss.detach())
+        return loss, *torch.autograd.grad(loss, (hidden, weight))
 
+    return step
+
+
+def measure(name: str, *shape: int) -> dict[str, float]:
+    """The peak memory and the results of one step."""
+    step = make_step(name, *make_inputs(*shape))
     peak = common.PeakMemory()
-    seconds = common.race({name: step}, repeats)[name]
-    result = {"seconds": seconds, "gb": peak.bytes() / 1e9, "loss": losses[0].item()}
-    for key, x in zip(GRADIENTS, (hidden, weight), strict=True):
-        result[key] = torch.as_tensor(x.grad).float().norm(dim=1).mean().item()
-    return result
+    loss, *grads = step()
+    result = {"gb": peak.bytes() / 1e9, "loss": loss.item()}
+    norms = (x.float().norm(dim=1).mean().item() for x in grads)
+    return result | dict(zip(GRADIENTS, norms, strict=True))
 
 
-def compare(names: list[str], *case: int, tuned: bool = False) -> dict[str, dict[str, float]]:
-    """`measure` for each contender, and a check against plain PyTorch's loss and gradients."""
-    results = {}
+def compare(names: list[str], *case: int) -> dict[str, dict[str, float]]:
+    """Each contender's `measure`, checked against plain PyTorch's, and its seconds.
+
+    `case` is the tokens, the vocabulary, the width, and how many turns each contender is timed for.
+    """
+    results, (*shape, repeats) = {}, case
+    torch.compiler.reset()
     for name in dict.fromkeys([*names, "plain"]):
         if CUDA:
-            results[name] = measure(name, *case)
+            results[name] = measure(name, *shape)
         else:  # a CPU's peak can be read only once in a process
-            command = [sys.executable, "-m", "benchmarks.fused", "--case", name, *case]
-            output = common.execute(command, common.TUNED if tuned else None)[0]
-            results[name] = json.loads(output.splitlines()[-1])
+            command = [sys.executable, "-m", "benchmarks.fused", "--case", name, *shape]
+            results[name] = json.loads(common.execute(command)[0].splitlines()[-1])
+    inputs = make_inputs(*shape)
+    steps = {name: make_step(name, *inputs) for name in results}
+    for name, seconds in common.race(steps, repeats).items():
+        results[name]["seconds"] = seconds
     want = results["plain"]
     for name, got in results.items():
         close = abs(got["loss"] - want["loss"]) < 0.01
@@ -128,16 +142,18 @@ def main() -> None:
     parser.add_argument("--width", type=int, nargs="+", default=widths)
     parser.add_argument("--names", nargs="+", default=list(contenders()))
     parser.add_argument("--repeats", type=int, default=10)
-    parser.add_argument("--tuned", action="store_true", help="give every case the glibc settings")
-    parser.add_argument("--case", nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("--tuned", action="store_true", help="time all with our glibc settings")
+    parser.add_argument("--case", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.case:
         print(json.dumps(measure(args.case[0], *map(int, args.case[1:]))))
         return
+    if args.tuned:
+        keep_freed_memory()
     print(f"{common.DTYPE}: milliseconds (peak GB)")
     common.table(["width", "vocabulary", "tokens", *args.names], [])
     for width, vocabulary, n in itertools.product(args.width, [50_000, 128_000], args.tokens):
-        results = compare(args.names, n, vocabulary, width, args.repeats, tuned=args.tuned)
+        results = compare(args.names, n, vocabulary, width, args.repeats)
         common.row([width, vocabulary, n, *(cell(results[name]) for name in args.names)])
 
 

@@ -58,17 +58,35 @@ def replace_slow_layers(model: Backbone) -> None:
             layer.train()  # in eval() its CPU layers repack into a form with no backward
 
 
+def for_few_tokens(weight: Tensor) -> Tensor:
+    """The layout in which a CPU multiplies this weight fastest by a decode step's few tokens."""
+    if weight.is_cpu and weight.dtype == torch.float32:
+        # A block for each thread: one token's product would otherwise use only one.
+        return weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and has_onednn_bf16():
+        # oneDNN's own, into which it would otherwise copy the weight for every product.
+        return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), FEW_TOKENS)
+    return weight
+
+
+def has_onednn_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor) -> Tensor:
     """`center` was taken out of the weight, as `logprobs.center_of` explains.
 
-    A weight of three dimensions has been split into a block for each CPU thread.
+    The weight may be in one of the forms that `for_few_tokens` gives it.
     """
     if weight.ndim == 3 and (tokens := x.numel() // x.shape[-1]) <= FEW_TOKENS:
         # A CPU repacks the right side of a product, so we put the small matrix there.
         y = torch.bmm(weight, x.reshape(tokens, -1).T.expand(len(weight), -1, -1))
         y = y.permute(2, 0, 1).contiguous().view(*x.shape[:-1], -1)
         return y if bias is None else y.add_(bias)
-    y = F.linear(x, weight.flatten(0, -2), bias)
+    if weight.is_mkldnn:
+        y = torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+    else:
+        y = F.linear(x, weight.flatten(0, -2), bias)
     return y if center is None else y + (x * center).sum(-1, keepdim=True)
 
 
@@ -132,11 +150,8 @@ def decoding_weights(policy: Policy, cached_tokens: int = 0) -> Iterator[None]:
             center = center_of(weight, dtype) if base is getattr(head, "base", head) else None
             weight = rounded(weight, center, dtype)
             weight = weight.T if is_transposed(base) else weight
-            if weight.is_cpu and dtype == torch.float32:
-                # A block for each thread: one token's product would otherwise use only one.
-                weight = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
             bias = None if base.bias is None else base.bias.to(dtype)
-            layer.forward = functools.partial(linear, weight, bias, center)
+            layer.forward = functools.partial(linear, for_few_tokens(weight), bias, center)
         with policy.autocast():
             yield
     finally:
