@@ -1,1 +1,0 @@
-"""What only programs written against earlier releases need. Today's scripts never load it."""
