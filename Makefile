@@ -43,7 +43,6 @@ gpu-speed:
 ALPACA ?= tatsu-lab/alpaca
 HH ?= Anthropic/hh-rlhf
 IMDB ?= stanfordnlp/imdb
-REVIEWS ?= $(IMDB)
 
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
@@ -51,21 +50,17 @@ bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.precision --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.data_scale --alpaca $(ALPACA)
 
 evidence: $(VENV)/dev
 	$(BIN)/python -m course.exact
 	$(BIN)/python -m benchmarks.learn_compare --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.learn_starter --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.learn_defaults --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_ppo --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.clipping --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_ilql --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.learn_hh --hh $(HH)
 	$(BIN)/python -m benchmarks.learn_arithmetic
 	$(BIN)/python -m benchmarks.learn_walks
-	$(BIN)/python -m benchmarks.learn_reviews --reviews $(REVIEWS)
 	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)
 
 $(VENV)/base: requirements.txt

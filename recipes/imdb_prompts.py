@@ -1,4 +1,4 @@
-"""Prompts made from IMDB's reviews, for `sft_alpaca.toml` and the sentiment recipes."""
+"""Prompts made from IMDB's reviews, for `sft_alpaca.toml`."""
 
 import itertools
 
@@ -14,8 +14,3 @@ def negative_reviews(name: str = "stanfordnlp/imdb") -> list[dict[str, str]]:
         {"instruction": instruction, "input": text[:1024]}
         for text in itertools.islice(reviews, 256)
     ]
-
-
-def openings(name: str = "stanfordnlp/imdb") -> list[dict[str, str]]:
-    reviews = datasets.load_dataset(name, split="train")
-    return [{"prompt": " ".join(row["text"].split()[:4])} for row in reviews]
