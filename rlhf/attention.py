@@ -7,7 +7,7 @@ to one prompt, to the prefix that it shares with the first:
       ^^^^^^           seen too
 
 A loaded model's attention layers call `Packing.attend`. A bare `Policy` pads its rows instead.
-On a GPU, `fast/attention.py` computes the same with fewer launches.
+On a GPU, `fast/gpu_packing.py` computes the same with fewer launches.
 """
 
 from dataclasses import dataclass

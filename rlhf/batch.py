@@ -19,6 +19,11 @@ class Sequence:
     # earlier turns makes one conversation into several sequences.
     continues: bool = False
 
+    @property
+    def prompt_length(self) -> int:
+        """The tokens before the first of an answer."""
+        return self.is_answer.index(True) if any(self.is_answer) else len(self.ids)
+
     @staticmethod
     def join(prompt: list[int], answer: list[int]) -> "Sequence":
         return Sequence(prompt + answer, [False] * len(prompt) + [True] * len(answer))
@@ -79,7 +84,7 @@ def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
 def shares_prompt(example: Example, other: Example) -> bool:
     """Whether the two are lone answers to one prompt, as the rollouts of a group are."""
     a, b = example.sequences[0], other.sequences[0]
-    prompt = max([*a.is_answer, True].index(True), MIN_SHARED)
+    prompt = max(a.prompt_length, MIN_SHARED)
     alone = len(example.sequences) == len(other.sequences) == 1
     return alone and len(a.ids) >= prompt and a.ids[:prompt] == b.ids[:prompt]
 

@@ -67,36 +67,41 @@ class Metrics:
         return totals
 
 
-def shared_prompt(example: Example) -> str:
-    """The prompt, if a packed batch computes it once for neighbouring examples that have it.
-
-    It has a character for each token, since a string, unlike a tuple, remembers its hash.
-    """
+def shared_prompt(example: Example) -> tuple[int, ...]:
+    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
     first, *others = example.sequences
-    length = [*first.is_answer, True].index(True)
-    return "".join(map(chr, first.ids[:length])) if length >= MIN_SHARED and not others else ""
+    can_share = first.prompt_length >= MIN_SHARED and not others
+    return tuple(first.ids[: first.prompt_length]) if can_share else ()
+
+
+def packed_size(example: Example) -> int:
+    """Its tokens, counting once the prefix that later sequences have in common with the first."""
+    first, *others = (sequence.ids for sequence in example.sequences)
+    return len(first) + sum(len(ids) - common_prefix(ids, first) for ids in others)
 
 
 def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
     """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
-    prompts = {example: shared_prompt(example) if packed else "" for example in examples}
-    sizes = {}  # the tokens of each example, apart from a prompt that it may share
+    # Of the examples that share a prompt, the first stands for them all.
+    first_with: dict[tuple[int, ...], Example] = {}
+    leader, shared, unshared = {}, {}, {}
     for example in examples:
-        first, *others = (sequence.ids for sequence in example.sequences)
-        rest = sum(len(ids) - packed * common_prefix(ids, first) for ids in others)
-        sizes[example] = len(first) - len(prompts[example]) + rest
+        prompt = shared_prompt(example) if packed else ()
+        leader[example] = first_with.setdefault(prompt, example) if prompt else example
+        shared[example], unshared[example] = len(prompt), packed_size(example) - len(prompt)
 
     def cost(part: list[Example]) -> int:
         """The tokens that a forward pass over these examples computes, padding included."""
         if packed:
-            return sum(sizes[e] for e in part) + sum(map(len, {prompts[e] for e in part}))
+            leaders = {leader[example] for example in part}
+            return sum(shared[e] for e in leaders) + sum(unshared[e] for e in part)
         lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
         return len(lengths) * max(lengths)
 
     def by_prompt(part: list[Example]) -> list[list[Example]]:
-        groups: dict[Any, list[Example]] = {}
+        groups: dict[Example, list[Example]] = {}
         for example in part:
-            groups.setdefault(prompts[example] or example, []).append(example)
+            groups.setdefault(leader[example], []).append(example)
         return list(groups.values())
 
     # A prompt's answers go to one rank, unless they are so many that the loads would be uneven.
@@ -152,7 +157,8 @@ def per_token(
         return torch.stack(compute(model.collate([]))).cpu()
     index = {example: i for i, example in enumerate(examples)}
     batches = [batch for batch in micro_batches(model, examples, max_tokens) if batch.examples]
-    results = [torch.stack(compute(batch)) for batch in batches]  # fetching one would wait for it
+    # Start every micro-batch before copying any result, so that a GPU never idles.
+    results = [torch.stack(compute(batch)) for batch in batches]
     own: dict[int, np.ndarray] = {}
     for batch, result in zip(batches, results, strict=True):
         pieces = result.cpu().split([e.n_answer_tokens for e in batch.examples], dim=1)

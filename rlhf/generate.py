@@ -13,6 +13,7 @@ from torch import Tensor
 from rlhf import UserError
 from rlhf.attention import to_device
 from rlhf.model import Policy
+from rlhf.text import answer_text, may_end_a_stop
 
 Prediction = tuple[Tensor, Tensor]  # the next token's logits [B, V], and the hidden states [B, H]
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
@@ -40,34 +41,6 @@ class Completion:
 class Draw(NamedTuple):
     tokens: Tensor  # [B]
     logp: Tensor  # [B]
-
-
-def trim_at_stop(text: str, stops: list[str]) -> str:
-    found = [text.index(stop) for stop in stops if stop in text]
-    return text[: min(found)].rstrip() if found else text
-
-
-def added_text(tokenizer: Any, ids: list[int], special: bool = False) -> str:
-    """What tokens add to a text. Decoded alone, SentencePiece's would lose their first space."""
-    before = tokenizer.encode("a", add_special_tokens=False)
-    start, whole = (
-        tokenizer.decode(x, skip_special_tokens=not special) for x in (before, before + ids)
-    )
-    return whole.removeprefix(start)
-
-
-def answer_text(tokenizer: Any, ids: list[int], stops: list[str]) -> tuple[str, bool]:
-    """The text before any stop string, without special tokens; and whether there was one."""
-    text = added_text(tokenizer, ids)
-    if any(stop in text for stop in stops):
-        return trim_at_stop(text, stops), True
-    raw = added_text(tokenizer, ids, special=True) if stops else ""
-    if not any(stop in raw for stop in stops):
-        return text, False
-    text = trim_at_stop(raw, stops)  # this stop string holds a special token
-    for token in (token for token in ids if not tokenizer.decode(token, skip_special_tokens=True)):
-        text = text.replace(tokenizer.decode(token), "")
-    return text, True
 
 
 def next_token_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
@@ -118,14 +91,6 @@ class Job:
             return 0
         return self.sampling.max_new_tokens - len(self.completion.ids)
 
-    def may_have_stopped(self, token: int) -> bool:
-        """A quick test, which spares decoding the whole answer after every token."""
-        stops = self.sampling.stop_sequences
-        piece = self.tokenizer.decode(token) if stops else ""
-        # Alone, a token may lose its space, or be only a part of a character.
-        ends = (stop[-1:] for stop in stops)
-        return any(end in piece or end == " " or not end.isascii() for end in ends)
-
     def add(self, token: int, logp: float) -> None:
         """An end token ends the sample, and so does a token that completes a stop string."""
         if token == NO_TOKEN:
@@ -137,9 +102,11 @@ class Job:
         completion.ids.append(token)
         completion.logp.append(logp)
         completion.ended = token in sampling.end_ids
-        if self.on_text or not self.room or self.may_have_stopped(token):
+        stops = sampling.stop_sequences
+        may_stop = may_end_a_stop(self.tokenizer, self.prompt + completion.ids, stops)
+        if may_stop or self.on_text or not self.room:  # otherwise nobody needs the text yet
             written = [token for token in completion.ids if token not in sampling.end_ids]
-            completion.text, stopped = answer_text(self.tokenizer, written, sampling.stop_sequences)
+            completion.text, stopped = answer_text(self.tokenizer, self.prompt, written, stops)
             completion.ended |= stopped
         if self.on_text:
             self.on_text(completion.text)

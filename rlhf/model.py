@@ -92,9 +92,6 @@ class Backbone(nn.Module):
         return [torch.cat(part) for part in zip(*parts, strict=True)]
 
 
-Trunk = Backbone  # its name in old programs
-
-
 class Critic(Backbone):
     """A value network of its own: a reward model's head, read before every scored token."""
 
@@ -133,10 +130,11 @@ class Policy(Backbone):
     ) -> Output | FullOutput:
         """The log-prob of each scored token. `logits` adds the whole [N, V], in a `FullOutput`."""
         with self.autocast():
-            if logits or self.transform is None:  # a bare Policy's way, as in the minimal examples
+            # If no loader has verified the fused head for this model, use the model's own logits.
+            if logits or self.transform is None:
                 z, hidden = self.logits_and_hidden(batch, temperature)
                 stats = stats_from_logits(z, batch.targets, entropy)
-            else:  # a loaded policy's way: the fused operation spares us the logits
+            else:  # the fused operation never holds all [N, V] logits at once
                 hidden = self.hidden(batch)
                 transform = self.transform._replace(temperature=temperature)
                 stats = self.logprobs(*self.projection(hidden), batch.targets, transform, entropy)

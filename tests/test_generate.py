@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models
+from tokenizers import decoders as text_decoders
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf.fast import decoders, probes
@@ -19,14 +21,15 @@ from rlhf.generate import (
     generate,
     next_token_probs,
     predict,
-    trim_at_stop,
 )
 from rlhf.heads import ILQLHeads
 from rlhf.lora import LoRA, is_linear
 from rlhf.messages import UserError
 from rlhf.model import Policy
-from rlhf.run.rollouts import token_pieces
+from rlhf.run.rollout_log import token_pieces
+from rlhf.text import added_text, trim_at_stop
 from tests import golden, tiny
+from tests.run.test_rollouts import with_byte_fallback
 from tests.test_model import PADDED, policy_from
 
 TOKENIZER = tiny.tokenizer()
@@ -400,7 +403,7 @@ def test_a_completion_is_what_was_added_to_the_prompt_under_sentencepiece(saved,
     ids = tokenizer.encode("the dog" + text)[len(prompt) :]
     inputs = ([prompt], [[0]], Sampling(9, [0]), forced([*ids, 0]))
     assert generate(policy_from(saved()), tokenizer, *inputs)[0].text == text
-    assert "".join(token_pieces(tokenizer, ids)) == text
+    assert "".join(token_pieces(tokenizer, prompt, ids)) == text
 
 
 @pytest.mark.parametrize("stop", ["<|step|>", "<|step|>user", "\n<|step|>"])
@@ -433,3 +436,17 @@ def test_a_vanishing_temperature_is_greedy(saved):
     policy = policy_from(saved())
     tiniest, greedy = (sample(policy, PROMPTS, Sampling(4, [0], t)) for t in (1e-40, 0))
     assert tiniest == greedy
+
+
+def test_added_text_needs_no_token_but_those_before_it():
+    core = Tokenizer(models.WordLevel({"▁猫": 0, "▁犬": 1, "<unk>": 2}, "<unk>"))
+    core.decoder = text_decoders.Metaspace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
+    assert added_text(tokenizer, [0], [1, 0]) == " 犬 猫"
+
+
+def test_added_text_after_a_long_run_of_byte_tokens():
+    tokenizer = with_byte_fallback()
+    for count in range(1, 9):  # so that a context of any one length would begin within a character
+        before, ids = tokenizer.encode("猫" * count + "é"), tokenizer.encode("🙂b")
+        assert added_text(tokenizer, before, ids) == "🙂b"
