@@ -8,7 +8,7 @@ With --reward_fn or --reward_model_name_or_path it scores each answer, and --bes
 best of N: the baseline that a trained model should be held against. --num_samples N
 writes all N instead and, for a reward of 0 or 1, prints pass@k.
 
-An ILQL result is steered by its heads, as strongly as --decode_beta says.
+An ILQL result is steered by its heads, as strongly as its run chose or --decode_beta says.
 """
 
 import json
@@ -16,7 +16,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,7 @@ class Args(InferenceFlags):
     prompts_file: str | None = flag(None, "a file of prompts, in any layout", path=True)
     output_file: str | None = flag(None, "JSON Lines of the answers; if unset, printed")
     system: str | None = flag(None, "a system turn for --prompt or the chat")
-    decode_beta: float | None = flag(None, "ILQL's steering; if unset, 1 for an ILQL result")
-    max_length: int | None = None
-    _: KW_ONLY
+    decode_beta: float | None = flag(None, "ILQL's steering; if unset, that of its run")
     best_of: int = flag(1, "sample so many answers to a prompt, and keep the best", at_least=1)
     num_samples: int = flag(1, "write so many answers to each prompt, with its columns", at_least=1)
 
@@ -81,14 +79,14 @@ class Printer:
         self.shown = max(self.shown, len(settled))
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> list[Sample]:
     encoder = prompt_encoder(args)
     tokenizer = encoder.chat.tokenizer
     prompts = []
     if args.prompts_file:
         prompts = read_prompts(args.prompts_file, encoder, args.rename_columns, args.encoding)
     reward = Reward(args, tokenizer=tokenizer)
-    policy = load_policy(args, tokenizer, keep_adapter=True)
+    policy = load_policy(args, tokenizer)
     steer = None
     if heads := load_ilql_heads(policy, args, required=bool(args.decode_beta)):
         steer = partial(heads.steer, beta=1.0 if args.decode_beta is None else args.decode_beta)
@@ -111,10 +109,11 @@ def main(args: Args) -> None:
         return [max(g, key=lambda sample: sample.reward) for g in groups(samples, args.best_of)]
 
     if prompts:
-        report_reward(write_completions(args, prompts, complete), args)
-        return
+        samples = write_completions(args, prompts, complete)
+        report_reward(samples, args)
+        return samples
     system = [{"role": "system", "content": args.system}] if args.system else []
-    turns = list(system)
+    turns, samples = list(system), []
     if args.prompt is None:
         notice("type a message and Enter; /new forgets the conversation, and Ctrl-D ends it")
     for number, line in enumerate(typed_lines() if args.prompt is None else [args.prompt]):
@@ -128,6 +127,8 @@ def main(args: Args) -> None:
             printer(sample.completion.text, final=True)
             report_reward([sample], args)
             turns.append({"role": "assistant", "content": sample.completion.text.strip()})
+            samples.append(sample)
+    return samples
 
 
 def groups(items: list[Any], size: int) -> list[list[Any]]:

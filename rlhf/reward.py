@@ -1,15 +1,11 @@
-"""Scoring: a sequence classifier as a reward model, and the checks on a reward function."""
+"""A sequence classifier as a reward model."""
 
-import inspect
-import math
-from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf import UserError
 from rlhf.attention import to_device
 from rlhf.batch import Batch, Example, Sequence
 from rlhf.model import Backbone
@@ -68,37 +64,3 @@ def label_score(logits: Tensor, label: int, as_probability: bool) -> Tensor:
     if logits.shape[1] > 1:
         score = score - torch.cat([logits[:, :label], logits[:, label + 1 :]], 1).logsumexp(1)
     return score.sigmoid() if as_probability else score
-
-
-def call_reward_fn(
-    fn: Callable[..., Any],
-    prompts: list[str],
-    completions: list[str],
-    columns: dict[str, list],
-    *,
-    may_abstain: bool = False,  # whether None may stand for a score, as another reward will judge
-) -> list[Any]:
-    """Call a user's function with the arguments that it names, and check what it returns."""
-    signature, given = inspect.signature(fn), {"prompts": prompts, "completions": completions}
-    called = f"the reward function {getattr(fn, '__name__', type(fn).__name__)}"
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    given = {k: x for k, x in (columns | given).items() if takes_all or k in signature.parameters}
-    try:
-        call = signature.bind(**given)
-    except TypeError as error:
-        raise UserError(
-            f"cannot call {called}: {error}. Write it as "
-            "fn(prompts, completions, **columns), and name only columns that the rows have."
-        ) from None
-    result = fn(*call.args, **call.kwargs)
-    ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
-    try:
-        scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []
-    except (TypeError, ValueError):
-        scores = []
-    if len(scores) != len(prompts) or not all(x is None or math.isfinite(x) for x in scores):
-        raise UserError(
-            f"{called} returned {result!r:.200} for {len(prompts)} completions. It must return a "
-            "list with one finite number for each, or None for those that another reward judges."
-        )
-    return scores

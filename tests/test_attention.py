@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from rlhf.attention import Packing
 from rlhf.batch import Example, Sequence, collate
-from rlhf.fast.attention import DevicePacking
+from rlhf.fast.gpu_packing import DevicePacking
 
 
 def compare_with_each_sequence_alone(

@@ -5,9 +5,9 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 from rlhf.batch import Example, Sequence
-from rlhf.fast import attention_op
 from rlhf.fast import compile as compilation
-from rlhf.fast.attention import DevicePacking
+from rlhf.fast import compiled_packing
+from rlhf.fast.gpu_packing import DevicePacking
 from rlhf.messages import UserError
 from rlhf.model import Reference
 from tests import running
@@ -87,8 +87,10 @@ def test_a_compiled_script_takes_the_same_steps(train, saved, graphs, script, ra
 
 
 def test_a_layout_made_in_inference_mode_is_not_reused_in_backward(monkeypatch):
-    monkeypatch.setattr(attention_op, "packing_for", DevicePacking)
-    packing = attention_op.CompiledPacking([(0, 0, 3), (3, 0, 1), (4, 0, 1)], torch.device("cpu"))
+    monkeypatch.setattr(compiled_packing, "packing_for", DevicePacking)
+    packing = compiled_packing.CompiledPacking(
+        [(0, 0, 3), (3, 0, 1), (4, 0, 1)], torch.device("cpu")
+    )
     x = torch.randn(5, 2, 8, requires_grad=True)
     with torch.inference_mode():
         packing.attend(None, x, x, x, 1.0)

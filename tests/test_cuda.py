@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import common, launches
 from rlhf import logprobs
-from rlhf.fast.attention import DevicePacking
 from rlhf.fast.decoders import GraphedDecoder, PaddedDecoder, choose_decoder
+from rlhf.fast.gpu_packing import DevicePacking
 from rlhf.generate import Sampling, generate
 from tests import running, tiny
 from tests.test_attention import compare_with_each_sequence_alone

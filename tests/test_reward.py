@@ -9,9 +9,10 @@ from rlhf.data import Prompt
 from rlhf.flags import GenerativeFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
-from rlhf.reward import call_reward_fn, label_score
+from rlhf.reward import label_score
 from rlhf.run import Reward, Sample
-from rlhf.run.rewards import classifier_scorer
+from rlhf.run.reward_functions import call_reward_fn
+from rlhf.run.scoring import classifier_scorer
 from tests import tiny
 
 SENTIMENT = ("NEGATIVE", "POSITIVE")

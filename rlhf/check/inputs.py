@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rlhf.flags.parser import declared
+from rlhf.flags.values import declared
 
 # Eleven rows in steps of five, or five rollouts in twos, leave one rank with nothing at times.
 SETTINGS = {"batch_size": 5, "mini_batch_size": 2, "max_steps": 4, "learning_rate": 3e-4}

@@ -3,7 +3,7 @@
 sources → formats → layouts (turns, nested) → templates (rewrites) → tokens or
 reward_inputs (cuts) → store → dataset
 
-All is internal but the names below, `sources`, `layouts.Columns` and those of `prompts`.
+Before those, `settle` fits the flags to the model, and `setup` chooses the template.
 """
 
 from rlhf.data.dataset import Data, load_data

@@ -28,7 +28,7 @@ class Item:
 
 
 def prompt_length(sequences: list[Sequence]) -> int:
-    return min([*sequence.is_answer, True].index(True) for sequence in sequences)
+    return min(sequence.prompt_length for sequence in sequences)
 
 
 @dataclass
@@ -37,7 +37,8 @@ class Cutter:
     template: Template
     max_length: int
     max_prompt_length: int  # what a prompt keeps, however long its answer is
-    is_chat: bool  # if so, cut inside the messages, so that their role headers survive
+    is_chat: bool
+    spares_headers: bool = True  # whether a chat is cut inside its messages
 
     def clip(self, value: Any) -> Any:
         """Drop the middle of any text or list too long for a cut to keep, before tokenizing."""
@@ -64,10 +65,11 @@ class Cutter:
             return Item(Example(sequences), self.record, len(kept) < len(turns), notes, kept)
         length = prompt_length(sequences)
         target = max(length - excess, self.max_prompt_length)
-        if self.is_chat and length > target:
+        cuts_inside = self.is_chat and self.spares_headers
+        if cuts_inside and length > target:
             n = [*map(is_trained, clipped)].index(True) if trains_turns else len(clipped)
             sequences = self.shorten(clipped[:n], lambda: build(clipped), length, target)
-        drop, tokenizer = 0 if self.is_chat else max(length - target, 0), self.template.tokenizer
+        drop, tokenizer = 0 if cuts_inside else max(length - target, 0), self.template.tokenizer
         head = int(sequences[0].ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
         for items in (items for s in sequences for items in (s.ids, s.is_answer)):
             del items[head : head + drop], items[self.max_length :]

@@ -14,17 +14,18 @@ import torch
 from rlhf.batch import Example
 from rlhf.data import sources
 from rlhf.data.layouts import Columns, Skip
-from rlhf.data.prompts import read_prompts, say_how_strings_are_read
+from rlhf.data.prompts import read_prompts
 from rlhf.data.reward_inputs import RewardEncoder
-from rlhf.data.setup import fit_lengths, make_encoder, native_form, template_kwargs
+from rlhf.data.settle import prompt_room, settle
+from rlhf.data.setup import native_form, policy_encoder
 from rlhf.data.store import Job, Report, Store, preview
 from rlhf.data.tokens import Encoder, Prompt
 from rlhf.flags.groups import MIN_EVAL_SAMPLES, GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, notice, say
-from rlhf.pretrained.source import Source, position_limit
 
 Kind = Literal["answers", "pairs", "rewarded", "prompts", "reward_pairs"]
 FEW_PROMPTS = 16
+MOST_HELD_OUT = 512  # rows, by default
 
 
 @functools.lru_cache(maxsize=8)
@@ -37,17 +38,12 @@ class Data:
     args: TrainingFlags
     kind: Kind
     encoder: Encoder
-    card: dict[str, Any]  # read it as `usage`; the field keeps its name for old programs
+    usage: dict[str, Any]  # how the data was put to the model, which is how to prompt the result
     train_store: Store
     train: np.ndarray  # indices into the store
     eval_store: Store
     eval: np.ndarray
     eval_prompts: list[Prompt] = dataclasses.field(default_factory=list)
-
-    @property
-    def usage(self) -> dict[str, Any]:
-        """How the data was put to the model. A saved model must be prompted in the same way."""
-        return self.card
 
     @property
     def tokenizer(self) -> Any:
@@ -58,12 +54,16 @@ class Data:
         return self.usage["reward_input"]
 
     @property
+    def is_chat(self) -> bool:
+        return self.usage["chat"]
+
+    @property
     def end_id(self) -> int:
-        return self.encoder.end_id(self.usage["chat"])
+        return self.encoder.end_id(self.is_chat)
 
     @property
     def end_ids(self) -> list[int]:
-        return self.encoder.end_ids(self.usage["chat"])
+        return self.encoder.end_ids(self.is_chat)
 
     @property
     def total_steps(self) -> int:
@@ -71,6 +71,11 @@ class Data:
             return self.args.max_steps
         per_epoch = math.ceil(len(self.train) / self.args.batch_size)
         return math.ceil(self.args.num_train_epochs * per_epoch)
+
+    @property
+    def epochs(self) -> float:
+        steps = len(self.train) / self.args.batch_size
+        return self.total_steps / (steps if self.kind == "prompts" else math.ceil(steps))
 
     @property
     def fingerprint(self) -> str:
@@ -104,21 +109,22 @@ class Data:
         rewards = self.train_store.rewards[self.train]
         return torch.tensor(rewards[~np.isnan(rewards)])
 
-    def find_eval_prompts(self, args: GenerativeFlags) -> list[Prompt]:
+    def find_eval_prompts(self, args: GenerativeFlags, room: int) -> list[Prompt]:
         """Those of `--eval_prompts_file`; else the held-out rows'; else the training rows'.
 
         By default a reward gets at least MIN_EVAL_SAMPLES samples, so the rows' prompts may repeat.
         """
-        encoder = dataclasses.replace(self.encoder, wrap_strings=self.usage["chat"])
+        encoder = dataclasses.replace(self.encoder, max_prompt_length=room)
         count, is_chosen = args.num_eval_prompts, args.is_chosen("num_eval_prompts")
         if args.eval_prompts_file:
+            encoder.wrap_strings = self.is_chat
             prompts = read_prompts(
                 args.eval_prompts_file, encoder, args.rename_columns, args.encoding
             )
             return prompts[: count if is_chosen else None]
         if is_chosen or not args.has_reward:
-            return self.prompts_of_rows(count)
-        prompts = self.prompts_of_rows(max(count, MIN_EVAL_SAMPLES))
+            return self.prompts_of_rows(encoder, count)
+        prompts = self.prompts_of_rows(encoder, max(count, MIN_EVAL_SAMPLES))
         if len(prompts) < FEW_PROMPTS:
             notice(
                 f"eval/reward rests on only {len(prompts)} prompts, so it says little about "
@@ -129,7 +135,7 @@ class Data:
             return prompts
         return prompts * math.ceil(MIN_EVAL_SAMPLES / len(prompts))
 
-    def prompts_of_rows(self, count: int) -> list[Prompt]:
+    def prompts_of_rows(self, encoder: Encoder, count: int) -> list[Prompt]:
         store, indices = self.eval_store, self.eval
         if not len(indices):
             store, indices = self.train_store, self.train
@@ -138,7 +144,7 @@ class Data:
             return [self.encoder.as_prompt(item) for item in items]
         prompts = []
         for record in (item.record for item in items):
-            encoder = dataclasses.replace(self.encoder, wrap_strings=self.encoder.uses_chat(record))
+            encoder.wrap_strings = self.encoder.uses_chat(record)
             if record.form == "text":  # there is no prompt, so the model continues the opening
                 record.turns[1]["content"] = " ".join(record.turns[1]["content"].split()[:4])
             try:
@@ -148,11 +154,18 @@ class Data:
         return prompts
 
 
-def hold_out(store: Store, percentage: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def held_out_count(rows: int, percentage: float | None) -> int:
+    """By default 5%, raised to make an evaluation mean something, though never above a fifth."""
+    if percentage is not None:
+        return math.ceil(rows * percentage / 100)
+    return min(max(rows // 20, MIN_EVAL_SAMPLES), math.ceil(rows / 5), MOST_HELD_OUT)
+
+
+def hold_out(store: Store, percentage: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Split by the rows of the file, so that a conversation's prompts stay together."""
     numbers = store.row_numbers
     rows = np.unique(numbers)
-    count = min(math.ceil(len(rows) * percentage / 100), len(rows) - 1)
+    count = min(held_out_count(len(rows), percentage), len(rows) - 1)
     held = np.isin(numbers, np.random.RandomState(seed).permutation(rows)[:count])
     return np.flatnonzero(~held), np.flatnonzero(held)
 
@@ -169,21 +182,18 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
 
     answers: one sequence a row; pairs: chosen and rejected; rewarded: either, with rewards;
     prompts: to generate from; reward_pairs: pairs as a reward model reads them.
-    Default lengths in `args` are fitted to the model in place, since the model, the sampler and
-    the checkpoints must use the same ones. With `--preview`, this prints examples and exits.
+    As a script's first call, it settles the flags. With `--preview`, it prints examples and exits.
     """
+    tokenizer, limit = settle(args, trains_on_samples=kind == "prompts")
     columns = Columns.of(args.rename_columns, getattr(args, "reward_column", "reward"))
     rows, held_rows = find_rows(args, columns)
-    source = Source.of(args)
-    config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
-    fit_lengths(args, position_limit(config, tokenizer), trains_on_samples=kind == "prompts")
-    native, kwargs = native_form(rows, columns), template_kwargs(args, source)
-    lengths = (args.max_length or 0, args.max_prompt_length or 0)
-    encoder = make_encoder(tokenizer, args.template_name, native, *lengths, kwargs)
+    native, max_length = native_form(rows, columns), args.max_length or limit
+    encoder = policy_encoder(args, tokenizer, native, args.max_prompt_length or max_length // 2)
     encoder.reward_column = columns.reward
 
+    kwargs = encoder.chat.kwargs
     usage: dict[str, Any] = {"chat_template_kwargs": kwargs} if kwargs else {}
     if kind == "reward_pairs":
         plain = "pair" if tokenizer.cls_token else "text"
@@ -195,15 +205,19 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
+    date = args.template_date if "strftime_now" in str(templates) else None
+    lengths = (encoder.max_length, encoder.max_prompt_length)
     reading = (kind, usage, columns, lengths, encoder.wrap_strings, job.has_reward_fn)
-    settings = str([reading, templates, tokenizer.special_tokens_map, vocabulary])
+    settings = str(
+        [reading, args.data_version, templates, date, tokenizer.special_tokens_map, vocabulary]
+    )
     where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
 
     store = eval_store = Store(rows, job, settings, *where)
     if args.preview:
         preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
     say(str(store.report))
-    advise(args, kind, store.report, tokenizer)
+    advise(args, encoder, kind, store.report)
     if held_rows:
         eval_store = Store(held_rows, job, settings, *where)
         say(f"held-out {eval_store.report}")
@@ -215,8 +229,10 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if args.preview:
         raise SystemExit(0)
 
+    has_prompts = store.report.strings or kind == "prompts"  # and not only plain text
+    wraps = encoder.wrap_strings and bool(has_prompts or args.template_name != "auto")
     chat = store.report.chat > 0 and args.template_name != "none"
-    usage["chat"] = chat or encoder.wrap_strings or usage.get("reward_input") == "chat"
+    usage["chat"] = chat or wraps or usage.get("reward_input") == "chat"
     # The tokenizer's own may be several templates, one for tools, so it is left as it is.
     if usage["chat"] and not (tokenizer.chat_template and args.template_name in ("auto", "model")):
         tokenizer.chat_template = encoder.chat.source
@@ -224,11 +240,11 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
         raise UserError("every row has the same reward, so none is better. Check --reward_column.")
     if isinstance(args, GenerativeFlags):  # now, while a mistake in them costs nothing
-        data.eval_prompts = data.find_eval_prompts(args)
+        data.eval_prompts = data.find_eval_prompts(args, prompt_room(args, limit))
     return data
 
 
-def advise(args: TrainingFlags, kind: Kind, report: Report, tokenizer: Any) -> None:
+def advise(args: TrainingFlags, encoder: Encoder, kind: Kind, report: Report) -> None:
     """Say plainly what is true of most rows and probably not meant."""
     most = report.used / 2
     if report.cut > most:
@@ -237,9 +253,7 @@ def advise(args: TrainingFlags, kind: Kind, report: Report, tokenizer: Any) -> N
             f"most rows are cut: {report.cut} of {report.used} lose text to --{flag} "
             f"{getattr(args, flag)}. Raise it, or see what is left with --preview."
         )
-    if report.strings:
-        say_how_strings_are_read(args.template_name not in ("auto", "none"), tokenizer)
-    if args.template_name in ("auto", "none") and kind != "prompts" and report.glued > most:
+    if not encoder.wrap_strings and kind != "prompts" and report.glued > most:
         notice("prompts and answers are joined as typed, with no space. See --template_name.")
 
 
@@ -248,11 +262,13 @@ def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sour
     if not name:  # a run of no steps needs only held-out rows
         rows = sources.from_files(args.validation_file or "", known, True, args.encoding)
         return rows, rows
-    if sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
+    if not isinstance(name, str):
+        rows, held = sources.from_python(name)
+    elif sources.is_saved_dataset(Path(name)) or not (args.train_file or Path(name).is_file()):
         config = args.dataset_config_name
         rows, held = sources.from_dataset(name, config, args.cache_dir, known, args.encoding)
     else:
         rows = sources.from_files(name, known, encoding=args.encoding)
     if args.validation_file:
         return rows, sources.from_files(args.validation_file, known, True, args.encoding)
-    return rows, held if args.validation_split_percentage else None
+    return rows, None if args.validation_split_percentage == 0 else held

@@ -14,11 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlhf.flags.groups import require
-from rlhf.messages import UserError, first_line, notice
+from rlhf.messages import UserError, first_line
 
 CHUNK = 2**20
-ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-ENCODINGS += [*(f"cp{n}" for n in (*range(1250, 1259), 874, 932, 949, 950)), "gb18030"]  # Windows'
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 64
 TOO_LARGE = f"a row is over {MAX_ROW_CHARACTERS:,} characters. Split it, or remove it."
@@ -38,42 +36,9 @@ def open_bytes(path: Path) -> Any:
     return gzip.open(path) if zipped else path.open("rb")
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
-    return io.TextIOWrapper(open_bytes(path), encoding)
-
-
-def is_utf_8(line: bytes) -> bool:
-    """A zero among its first two bytes marks UTF-16 or UTF-32."""
-    return 0 not in line[:2] and line.decode(errors="ignore").encode() == line
-
-
-def find_encoding(path: Path, given: str | None = None) -> str:
-    """UTF-8 if all of the file is; else the one given, or chardet's guess, which a notice names."""
-    with open_bytes(path) as file:
-        number = next((n for n, line in enumerate(file, 1) if not is_utf_8(line)), None)
-        if number is None:
-            return "utf-8-sig"
-        file.seek(0)
-        # Lines of plain ASCII say nothing about the encoding, and would drown those that do.
-        telling = (line for line in file if not line.isascii() or 0 in line)
-        lines = list(itertools.islice(telling, 1000))
-    sample, encoding = b"".join(lines), given
-    if not encoding and 2 * sum(map(is_utf_8, lines)) < len(lines):  # else it is damaged UTF-8
-        import chardet
-
-        guess = chardet.detect(sample, max_bytes=len(sample), include_encodings=ENCODINGS)
-        encoding = guess["encoding"] if guess["confidence"] > 0.01 else None
-    if not encoding:
-        raise UserError(
-            f"{path}, line {number}: this is not UTF-8, and no other encoding fits the whole file. "
-            "Save it as UTF-8, or name its --encoding."
-        )
-    notice(
-        f"{path} is not UTF-8. It is read as {codecs.lookup(encoding).name}: "
-        f"{sample.decode(encoding, 'replace')[:200]!r}. "
-        "If that looks wrong, name the right --encoding."
-    )
-    return encoding
+def open_text(path: Path, encoding: str | None) -> IO[str]:
+    is_utf_8 = codecs.lookup(encoding or "utf-8").name == "utf-8"
+    return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf_8 else encoding)
 
 
 class Decimal(float):
@@ -234,8 +199,11 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (UnicodeError, LookupError) as error:
-        remedy = "Save it as UTF-8, or name its --encoding."
-        raise UserError(f"cannot decode {path}: {first_line(error)}. {remedy}") from None
+        near = getattr(error, "object", b"")[max(getattr(error, "start", 0) - 20, 0) :][:40]
+        raise UserError(
+            f"cannot decode {path}{f' near {near!r}' if near else ''}: {first_line(error)}. "
+            "Save it as UTF-8, or name its --encoding."
+        ) from None
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}. Is the file whole?") from None
 
@@ -249,9 +217,15 @@ def read_text(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Row
     return ((f"line {n}", {"text": line.removesuffix("\n")}) for n, line in lines if line.strip())
 
 
-def read_file(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Rows:
+def read_file(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> Rows:
     """`is_known` tells the column names that mean something, by which a header is found."""
     suffix = suffix_of(path)
     read = read_json if "json" in suffix else read_text if suffix == ".txt" else read_table
     with reading(path), open_text(path, encoding) as file:
-        yield from read_parquet(path) if suffix == ".parquet" else read(file, path, is_known)
+        if suffix == ".parquet":
+            yield from read_parquet(path)
+            return
+        if "\0" in file.read(64):  # UTF-16 of plain ASCII is valid UTF-8, with NULs in between
+            raise UnicodeError("it holds NUL characters, as UTF-16 does")
+        file.seek(0)
+        yield from read(file, path, is_known)

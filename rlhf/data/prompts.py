@@ -1,44 +1,21 @@
 """Prompts that are not training data: those of an evaluation, of `sample.py`, or of a chat."""
 
 from collections import Counter
-from typing import Any
 
 from rlhf.data import sources
 from rlhf.data.cuts import Item
 from rlhf.data.layouts import Columns, Record, Skip, Turn, recognise
-from rlhf.data.setup import fit_lengths, make_encoder, template_kwargs
+from rlhf.data.settle import prompt_room, settle
+from rlhf.data.setup import policy_encoder
 from rlhf.data.tokens import Encoder, Prompt
-from rlhf.flags.groups import ModelFlags
+from rlhf.flags.groups import ModelFlags, RowSource
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.source import Source, position_limit
 
 
 def prompt_encoder(args: ModelFlags) -> Encoder:
-    """One that prompts a saved model as it was trained. Fills in `args`' defaults from it."""
-    source = Source.of(args)
-    config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
-    usage = source.usage()
-    fit_lengths(args, position_limit(config, tokenizer))
-    for name, value in usage.get("sampling", {}).items():
-        if not (hasattr(args, name) and args.is_chosen(name)):
-            setattr(args, name, value)
-    lengths = (args.max_length or 0, args.max_prompt_length or 0)
-    kwargs = template_kwargs(args, source)
-    encoder = make_encoder(tokenizer, args.template_name, None, *lengths, kwargs)
-    if args.template_name == "auto":
-        encoder.wrap_strings = usage.get("chat", bool(tokenizer.chat_template))
-    return encoder
-
-
-def say_how_strings_are_read(wrapped: bool, tokenizer: Any) -> None:
-    """Training and `sample.py` differ by default, and a baseline must see the same prompts."""
-    if wrapped:
-        notice("string prompts go through the chat template, unlike with --template_name none")
-    elif tokenizer.chat_template:
-        notice(
-            "the model has a chat template, but string prompts reach it bare, as typed. "
-            "--template_name model applies the template to them."
-        )
+    """Settle the flags, and return an encoder that prompts the model as it was trained."""
+    tokenizer, limit = settle(args)
+    return policy_encoder(args, tokenizer, None, prompt_room(args, limit))
 
 
 def reported(items: list[Item], encoder: Encoder) -> list[Prompt]:
@@ -58,7 +35,7 @@ def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
 
 
 def read_prompts(
-    spec: str, encoder: Encoder, renames: list[str], encoding: str | None = None
+    spec: RowSource, encoder: Encoder, renames: list[str], encoding: str | None = None
 ) -> list[Prompt]:
     """One prompt for each row of a file or function, in order: a conversation's last."""
     columns = Columns.of(renames)
@@ -70,7 +47,5 @@ def read_prompts(
         except (Skip, UserError) as reason:
             raise UserError(f"{place} gives no prompt: {reason}. Mend it or remove it.") from None
     if not items:
-        raise UserError(f"{spec} is empty. Give a file with prompts.")
-    if any(item.record.form == "strings" for item in items):
-        say_how_strings_are_read(encoder.wrap_strings, encoder.chat.tokenizer)
+        raise UserError(f"{rows.name} is empty. Give a file with prompts.")
     return reported(items, encoder)

@@ -6,7 +6,7 @@ from rlhf.batch import Example, Sequence, common_prefix
 from rlhf.data.cuts import Item, prompt_length
 from rlhf.data.layouts import Record
 from rlhf.data.templates import Template
-from rlhf.data.tokens import Encoder, Prompt, check_pair, check_sides_differ
+from rlhf.data.tokens import Encoder, Prompt, check_pair
 from rlhf.data.turns import Skip, Turn
 
 
@@ -47,7 +47,7 @@ class RewardEncoder:
         is_chat, tokenizer = self.form == "chat", self.encoder.chat.tokenizer
         encoder = replace(self.encoder, wrap_strings=self.encoder.wrap_strings or is_chat)
         cutter, prompt, _ = encoder.prepare(record)
-        cutter.is_chat &= spare_headers
+        cutter.spares_headers &= spare_headers
         item = cutter.fit_answers(prompt, record.pair, self.as_chat if is_chat else self.as_text)
         shared = prompt_length(item.example.sequences)
         for sequence in item.example.sequences:
@@ -58,7 +58,7 @@ class RewardEncoder:
 
     def pairs(self, record: Record) -> list[Item]:
         check_pair(record)
-        return [check_sides_differ(self.read(record))]
+        return [self.encoder.check_sides_differ(self.read(record))]
 
     def completion(self, prompt: Prompt, text: str) -> Example:
         """A sample, after its prompt as turns or as text, whichever this model reads."""

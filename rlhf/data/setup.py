@@ -1,17 +1,17 @@
-"""Choose the lengths and the template, from the flags, the model and the first rows."""
+"""Choose the template, from the flags, the model and the first rows."""
 
 import itertools
 import json
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.formats import find_encoding, open_text
+from rlhf.data.formats import open_text, reading
 from rlhf.data.layouts import Columns, Skip, recognise
 from rlhf.data.sources import Rows
 from rlhf.data.templates import Template
 from rlhf.data.tokens import Encoder
-from rlhf.flags.groups import ModelFlags, SamplingFlags
-from rlhf.messages import UserError, notice
+from rlhf.flags.groups import ModelFlags
+from rlhf.messages import UserError
 from rlhf.pretrained.source import Source
 
 # The templates that `--template_name` can name.
@@ -69,13 +69,13 @@ NAMED = {
 }
 
 
-def template_source(tokenizer: Any, name: str) -> str:
+def template_source(tokenizer: Any, name: str, encoding: str | None = None) -> str:
     """The Jinja text of a named template or a file. ChatML's markers become tokens."""
     if name not in NAMED:
         if not Path(name).is_file():
             names = ", ".join(["auto", "model", *NAMED])
             raise UserError(f"unknown template {name}. Use {names} or a Jinja file.")
-        with open_text(Path(name), find_encoding(Path(name))) as file:
+        with reading(Path(name)), open_text(Path(name), encoding) as file:
             return file.read()
     if name == "chatml":
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
@@ -84,40 +84,6 @@ def template_source(tokenizer: Any, name: str) -> str:
     adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id != bare[0]
     lines = (line.removeprefix(" " * 8) for line in NAMED[name].splitlines())
     return ("{{ bos_token }}" if adds_bos and not tokenizer.cls_token else "") + "\n".join(lines)
-
-
-def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -> None:
-    """Fit the lengths to the model's `limit` and to each other, in place.
-
-    One that was given as a flag and does not fit is refused. Any other is lowered, with a notice.
-    """
-
-    def lower(name: str, value: int, reason: str) -> None:
-        if name in args.given:
-            raise UserError(f"--{name} {getattr(args, name)} does not fit {reason}. Lower it.")
-        notice(f"--{name} goes from {getattr(args, name)} to {value}, to fit {reason}")
-        setattr(args, name, value)
-
-    if (args.max_length or 0) > limit:
-        lower("max_length", limit, f"the model's {limit} positions")
-    length = args.max_length = args.max_length or limit
-    positions = f"the model's {limit} positions" if length == limit else f"--max_length {length}"
-    longest = length - 1 if args.is_chosen("max_prompt_length") else length // 2
-    if (args.max_prompt_length or 0) > longest:
-        lower("max_prompt_length", length // 2, f"{positions} with an answer")
-    prompt = args.max_prompt_length = args.max_prompt_length or length // 2
-    if not isinstance(args, SamplingFlags):
-        return
-
-    room = length if trains_on_samples else limit
-    if prompt + (new := args.max_new_tokens) > room:
-        in_room = f"in the {room} tokens that a sequence may have"
-        if "max_new_tokens" in args.given and "max_prompt_length" not in args.given and new < room:
-            lower("max_prompt_length", room - new, f"with --max_new_tokens {new} {in_room}")
-        else:
-            lower("max_new_tokens", room - prompt, f"with --max_prompt_length {prompt} {in_room}")
-    if trains_on_samples:
-        args.max_length = args.max_prompt_length + args.max_new_tokens
 
 
 def native_form(rows: Rows, columns: Columns) -> str | None:
@@ -151,13 +117,32 @@ def make_encoder(
     max_length: int,
     max_prompt_length: int,
     kwargs: dict[str, Any] | None = None,
+    date: str | None = None,
+    encoding: str | None = None,
 ) -> Encoder:
     if name in ("auto", "model") and tokenizer.chat_template:
         sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
     elif name == "model":
         raise UserError("the tokenizer has no chat template. Choose another --template_name.")
     else:
-        sources = template_source(tokenizer, (native or "vicuna") if name == "auto" else name), ""
+        chosen = (native or "vicuna") if name == "auto" else name
+        sources = template_source(tokenizer, chosen, encoding), ""
     typed = Template(tokenizer, template_source(tokenizer, "none"), "", kwargs)
-    chat, wrap_strings = Template(tokenizer, *sources, kwargs), name not in ("auto", "none")
+    chat, wrap_strings = Template(tokenizer, *sources, kwargs, date), name not in ("auto", "none")
     return Encoder(typed, chat, wrap_strings, max_length, max_prompt_length)
+
+
+def policy_encoder(
+    args: ModelFlags, tokenizer: Any, native: str | None, max_prompt_length: int
+) -> Encoder:
+    """The one rule for training and sampling: string prompts go through the model's chat template,
+    unless it has none, or was trained here without it."""
+    source = Source.of(args)
+    lengths, kwargs = (args.max_length or 0, max_prompt_length), template_kwargs(args, source)
+    encoder = make_encoder(
+        tokenizer, args.template_name, native, *lengths, kwargs, args.template_date, args.encoding
+    )
+    encoder.version = args.data_version
+    if args.template_name == "auto" and encoder.version > 2:
+        encoder.wrap_strings = source.usage().get("chat", bool(tokenizer.chat_template))
+    return encoder

@@ -13,7 +13,7 @@ from typing import Any
 
 from rlhf.data import formats
 from rlhf.data.turns import SPELLINGS
-from rlhf.flags.groups import require
+from rlhf.flags.groups import Function, RowSource, require
 from rlhf.messages import UserError, first_line, notice
 
 IsKnown = Callable[[str], bool]
@@ -29,14 +29,17 @@ class Rows:
 
 
 def from_files(
-    pattern: str, is_known: IsKnown, held_out: bool = False, encoding: str | None = None
+    pattern: RowSource, is_known: IsKnown, held_out: bool = False, encoding: str | None = None
 ) -> Rows:
     """A file, a glob, or a folder searched recursively; or a split of a `save_to_disk` folder.
 
     FILE.py:NAME is a function that returns the rows.
     """
+    if not isinstance(pattern, str):
+        train, held = from_python(pattern)
+        return held if held_out and held else train
     if pattern.rpartition(":")[0].endswith(".py"):
-        return from_function(pattern)
+        return from_list(pattern, list(load_function(pattern, "the data")()))
     root = Path(pattern).expanduser()
     if is_saved_dataset(root):
         train, held = from_dataset(str(root), None, None, is_known)
@@ -59,17 +62,13 @@ def from_files(
 def from_paths(
     name: str, paths: list[Path], is_known: IsKnown, encoding: str | None = None
 ) -> Rows:
-    encodings = {}
     for path in paths:
-        if (suffix := formats.suffix_of(path)) not in formats.SUFFIXES:
+        if formats.suffix_of(path) not in formats.SUFFIXES:
             raise UserError(f"{path} is of no known type. Save it as one of {KINDS}.")
-        with formats.reading(path):
-            is_text = suffix != ".parquet"
-            encodings[path] = formats.find_encoding(path, encoding) if is_text else "utf-8"
 
     def read() -> Iterator[tuple[str, Any]]:
         for path in paths:
-            for place, row in formats.read_file(path, encodings[path], is_known):
+            for place, row in formats.read_file(path, encoding, is_known):
                 formats.check_size(row, f"{path}, {place}")
                 yield f"{path}, {place}", row
 
@@ -78,7 +77,7 @@ def from_paths(
         for path in paths:
             with path.open("rb") as file:
                 digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
-        return str([digests, encodings])
+        return str([digests, encoding])
 
     return Rows(name, read, digest)
 
@@ -124,32 +123,53 @@ def from_dataset(
             f"cannot load the data set {name}: {first_line(error.__cause__ or error)}. "
             "Check its name and --dataset_config_name, or give files as --train_file."
         ) from None
-    splits = splits if isinstance(splits, dict) else {"train": splits}
+    rows = {
+        split: from_paths(f"{name} ({split})", x, is_known, encoding)
+        if isinstance(x, list)
+        else from_arrow(name, split, x)
+        for split, x in (splits if isinstance(splits, dict) else {"train": splits}).items()
+    }
+    return choose_splits(name, rows)
 
-    def rows(split: str) -> Rows:
-        if isinstance(splits[split], list):
-            return from_paths(f"{name} ({split})", splits[split], is_known, encoding)
 
-        def read() -> Iterator[tuple[str, Any]]:
-            for number, row in enumerate(splits[split], 1):
-                formats.check_size(row, place := f"{name}, {split} row {number}")
-                yield place, formats.without_filler(row)
+def from_arrow(name: str, split: str, dataset: Any) -> Rows:
+    def read() -> Iterator[tuple[str, Any]]:
+        for number, row in enumerate(dataset, 1):
+            formats.check_size(row, place := f"{name}, {split} row {number}")
+            yield place, formats.without_filler(row)
 
-        def digest() -> str:
-            files = [Path(entry["filename"]) for entry in splits[split].cache_files]
-            return str(
-                [splits[split]._fingerprint, [(str(f), f.stat().st_mtime_ns) for f in files]]
-            )
+    def digest() -> str:
+        files = [Path(entry["filename"]) for entry in dataset.cache_files]
+        return str([dataset._fingerprint, [(str(f), f.stat().st_mtime_ns) for f in files]])
 
-        return Rows(f"{name} ({split})", read, digest)
+    return Rows(f"{name} ({split})", read, digest)
 
+
+def from_list(name: str, rows: list[Any]) -> Rows:
+    places = [f"{name}, row {number}" for number in range(1, len(rows) + 1)]
+    for place, row in zip(places, rows, strict=True):
+        formats.check_size(row, place)
+    return Rows(name, lambda: zip(places, rows, strict=True), lambda: str(rows))
+
+
+def from_python(given: Any) -> tuple[Rows, Rows | None]:
+    """A list of rows, a `Dataset`, or a dict that has one of those for each split."""
+    name = "the rows given"
+    rows = {
+        split: from_arrow(name, split, x) if hasattr(x, "cache_files") else from_list(name, list(x))
+        for split, x in (given if isinstance(given, dict) else {"train": given}).items()
+    }
+    return choose_splits(name, rows)
+
+
+def choose_splits(name: str, splits: dict[str, Rows]) -> tuple[Rows, Rows | None]:
     # UltraFeedback has train_prefs and test_prefs, beside splits that hold no pairs.
     train = next((s for s in ("train", "train_prefs", "train_sft") if s in splits), None)
     if train is None and len(splits) > 1:
         raise UserError(f"{name} has no train split, only {', '.join(splits)}. Use --train_file.")
     names = [train.replace("train", word) for word in HELD_OUT] if train else []
-    held_out = next((rows(split) for split in names if split in splits), None)
-    return rows(train or next(iter(splits))), held_out
+    held_out = next((splits[split] for split in names if split in splits), None)
+    return splits[train or next(iter(splits))], held_out
 
 
 @functools.cache
@@ -162,8 +182,10 @@ def import_file(path: Path) -> Any:
     return module
 
 
-def load_function(spec: str, flag: str) -> Callable[..., Any]:
+def load_function(spec: Function, flag: str) -> Callable[..., Any]:
     """The function that FILE.py:NAME names."""
+    if callable(spec):
+        return spec
     file, _, name = spec.rpartition(":")
     if not (file.endswith(".py") and Path(file).is_file()):
         raise UserError(f"{flag} {spec}: no such Python file. Write it as FILE.py:NAME.")
@@ -171,9 +193,3 @@ def load_function(spec: str, flag: str) -> Callable[..., Any]:
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{flag}: {file} has no function {name}. Check the name.")
     return function
-
-
-def from_function(spec: str) -> Rows:
-    rows = list(load_function(spec, "the data")())
-    places = [f"{spec}, row {number}" for number in range(1, len(rows) + 1)]
-    return Rows(spec, lambda: zip(places, rows, strict=True), lambda: str(rows))

@@ -21,6 +21,7 @@ from rlhf.data.layouts import LABELS, Columns, Record, recognise
 from rlhf.data.sources import Rows
 from rlhf.data.turns import Fields, Skip, is_filled
 from rlhf.messages import UserError, progress, say
+from rlhf.text import added_text
 
 CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
 MAX_REASONS = 50
@@ -224,10 +225,8 @@ def marked(sequence: Sequence, tokenizer: Any) -> str:
     """The text of a sequence, with its trained spans in ⟦ ⟧."""
     text, end = "", 0
     for trained, run in itertools.groupby(sequence.is_answer):
-        # A piece decoded alone could lose its leading space, so decode from the start.
-        before = len(tokenizer.decode(sequence.ids[:end]))
-        end += len(list(run))
-        piece = tokenizer.decode(sequence.ids[:end])[before:]
+        start, end = end, end + len(list(run))
+        piece = added_text(tokenizer, sequence.ids[:start], sequence.ids[start:end], special=True)
         piece = piece.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
         text += f"⟦{piece}⟧" if trained else piece
     return text

@@ -4,6 +4,8 @@ A user's text only ever enters a template as data, so nothing in it is evaluated
 """
 
 import copy
+import datetime
+import functools
 import re
 from contextlib import suppress
 from typing import Any
@@ -22,6 +24,7 @@ TOOL = {"name": "T7", "description": "", "parameters": {"type": "object", "prope
 # Markers that are removed after rendering: for empty reasoning, and for where a prefill ends.
 NO_REASONING, SEAM = "\ue000H7", "\ue000P7"
 OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought)\w*)>(\s*)\Z")
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 OWN_KEYS = ("role", "tool_call_id", "instruction", "input", "train")  # shape a turn, add no text
 MAX_CHARACTERS = 2**20  # tokenized at once, as the tokenizer needs 200 bytes for each
 
@@ -35,11 +38,23 @@ def holds(text: str, part: str) -> bool:
     return True
 
 
+@functools.cache
+def dated(source: str, date: str | None) -> str:
+    """The template with this date in place of the clock, which would change a resumed run."""
+    if not date:
+        return source
+    day = datetime.date.fromisoformat(date)
+    return CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
+
+
 class Template:
-    def __init__(self, tokenizer: Any, source: str, tool_source: str, kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str, tool_source: str, kwargs: Any, date: str | None = None
+    ) -> None:
         """`tool_source` serves rows that define tools; `kwargs` are the template's variables."""
         self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
         self.source, self.tool_source = source, tool_source or source
+        self.date = date
         self.tools: list[Any] = []  # of the current row
         self.written: list[str] = []  # every text made of that row
 
@@ -83,6 +98,32 @@ class Template:
         # In a transcript, such as hh, only the last answer has an end token.
         self.is_transcript = bool(after) and not special_between(longer, "A7.", "Q7?")
 
+        # By these we know a prompt that has been through this template: the marker that opens a
+        # conversation, and the line that cues the answer.
+        asked = probe(USER).partition("Q7?")
+        opening = [x for x in special_between(f"\1{asked[0]}", "\1") if x != tokenizer.bos_token]
+        self.opening = opening[0] if opening else ""
+        lines = asked[2].rpartition(self.end)[2] if self.end else asked[2]
+        self.cue = lines.strip().partition("\n")[0]
+        self.cue_is_special = bool(special_between(f"\1{self.cue}", "\1"))
+
+    def has_wrapped(self, prompt: str) -> bool:
+        """Whether a prompt is this template's output already."""
+        has_cue = self.cue in prompt if self.cue_is_special else prompt.rstrip().endswith(self.cue)
+        if self.cue and has_cue:
+            return True
+        start = prompt.removeprefix(self.tokenizer.bos_token or "").lstrip()
+        if self.opening and start.startswith(self.opening):
+            raise Skip(f"the prompt holds the template's markers, but not {self.cue!r}. Add that")
+        return False
+
+    def ending_like(self, chat: "Template") -> "Template":
+        """Of the template that adds nothing: a copy whose answers end as those of `chat` do."""
+        template = copy.copy(self)
+        template.source = template.tool_source = self.source.replace("{{ eos_token }}", "")
+        template.end = template.call_end = chat.end
+        return template
+
     def for_row(self, record: Record) -> "Template":
         template = copy.copy(self)
         template.tools, template.written = record.tools, []
@@ -108,7 +149,7 @@ class Template:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools or None,
-                chat_template=self.tool_source if tools else self.source,
+                chat_template=dated(self.tool_source if tools else self.source, self.date),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
                 **self.kwargs,

@@ -38,13 +38,6 @@ def check_pair(record: Record) -> None:
         raise Skip(MARKED)
 
 
-def check_sides_differ(item: Item) -> Item:
-    if item.example.sequences[0].ids == item.example.sequences[1].ids:
-        cause = "the cut. Raise --max_length" if item.was_cut else "the template and the tokenizer"
-        raise Skip(f"chosen and rejected are the same after {cause}")
-    return item
-
-
 def exchange(template: Template, history: list[Turn], answer: Turn) -> Sequence:
     """The prompt's ids as at inference, and ids after them that decode to the whole answer."""
     prompt, text = template.split(history, answer)
@@ -102,6 +95,7 @@ class Encoder:
     max_length: int
     max_prompt_length: int
     reward_column: str = "reward"
+    version: int = 3  # `--data_version`, which is lower only for the run of an old checkpoint
 
     def uses_chat(self, record: Record) -> bool:
         return record.form != "text" and (record.form != "strings" or self.wrap_strings)
@@ -123,8 +117,15 @@ class Encoder:
         if record.form == "strings" and self.wrap_strings and prompt:
             prompt = as_turns(prompt[0])
         is_chat, lengths = self.uses_chat(record), (self.max_length, self.max_prompt_length)
-        template = (self.chat if is_chat else self.typed).for_row(record)
-        return Cutter(record, template, *lengths, is_chat), prompt, rest
+        template = self.chat if is_chat else self.typed
+        asked = [turn for turn in prompt + rest if turn["role"] == "user"]
+        if is_chat and self.version > 2 and self.chat.has_wrapped(asked[0]["content"]):
+            if len(asked) > 1 or record.tools or (prompt + rest)[0] is not asked[0]:
+                raise Skip("a turn holds the template's markers, and others stand beside it")
+            template, is_chat = self.typed.ending_like(self.chat), False
+        cutter = Cutter(record, template.for_row(record), *lengths, is_chat)
+        cutter.spares_headers = self.version > 1
+        return cutter, prompt, rest
 
     def last_answers(self, record: Record, answers: list[Turn]) -> Item:
         cutter, prompt, _ = self.prepare(record)
@@ -145,9 +146,18 @@ class Encoder:
         build = functools.partial(every_answer, cutter.template, self.max_length)
         return [to_train_on(cutter.fit(turns[:end], build))]
 
+    def check_sides_differ(self, item: Item) -> Item:
+        chosen, rejected = item.example.sequences
+        if chosen.ids == rejected.ids and self.version > 1:
+            cause = (
+                "the cut. Raise --max_length" if item.was_cut else "the template and the tokenizer"
+            )
+            raise Skip(f"chosen and rejected are the same after {cause}")
+        return item
+
     def pairs(self, record: Record) -> list[Item]:
         check_pair(record)
-        return [check_sides_differ(self.last_answers(record, record.pair))]
+        return [self.check_sides_differ(self.last_answers(record, record.pair))]
 
     def rewarded(self, record: Record) -> list[Item]:
         rewards = [1.0, -1.0] if record.pair else [reward_of(record, self.reward_column)]

@@ -1,6 +1,6 @@
 """--compile: each block of a packed model as one graph, for batches of any length.
 
-All blocks share their graphs, in which attention is the custom operation of `attention_op.py`.
+All blocks share their graphs, in which attention is the custom operation of `compiled_packing.py`.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.fast.attention_op import CompiledPacking
+from rlhf.fast.compiled_packing import CompiledPacking
 from rlhf.logprobs import compute_dtype
 from rlhf.lora import is_linear
 

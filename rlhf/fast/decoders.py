@@ -19,8 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.attention import Packing, packed_inputs, to_device
-from rlhf.fast.attention import packing_for
 from rlhf.fast.cuda import capture, decode_kernel
+from rlhf.fast.gpu_packing import packing_for
 from rlhf.fast.probes import ordinary_tokens, relative_error
 from rlhf.generate import Prediction, predict
 from rlhf.messages import first_line, notice

@@ -5,13 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from rlhf.batch import Example, Sequence, collate
-from rlhf.fast.attention import packing_for
+from rlhf.fast.gpu_packing import packing_for
 from rlhf.logprobs import Transform, compute_dtype
 from rlhf.lora import LoRA
 from rlhf.messages import first_line
 from rlhf.model import Backbone, Policy, backbone_of
+
+PASSAGE = (
+    "The ferry left the harbour at seven, and by noon the islands had sunk below the horizon. "
+    "Most of the passengers slept on deck, though a few played cards or read the papers. "
+    "When the wind rose, the captain asked them to go inside, where tea and soup were served. "
+    "They reached the mainland two hours late, and the last train had already gone."
+)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -29,6 +38,34 @@ def overflows(model: Backbone) -> bool:
     """Whether a policy's log-probs, or a classifier's logits, are NaN on a few tokens."""
     output = model(model.collate([Example([Sequence.join([1, 2], [0])])]))
     return bool(getattr(output, "logp", output).isnan().any())
+
+
+class InFloat32(TorchFunctionMode):
+    """Widens each operation's inputs as it runs, so that no second copy of a model is needed."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def widened(x: Tensor) -> Tensor:
+            return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+        args, kwargs = tree_map_only(Tensor, widened, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+@torch.no_grad()
+def rounding_error(policy: Policy, tokenizer: Any) -> float:
+    """The rms distance between a passage's log-probs in the policy's type and in fp32."""
+    positions = getattr(policy.net.config.get_text_config(), "max_position_embeddings", 0)
+    ids = tokenizer.encode(PASSAGE)[: min(positions, 64) if positions > 0 else 64]
+    batch = policy.collate([Example([Sequence.join(ids[:1], ids[1:])])])
+    dtype, rounded = policy.dtype, policy(batch).logp
+    try:
+        policy.dtype = torch.float32
+        with InFloat32():
+            return (rounded - policy(batch).logp).square().mean().sqrt().item()
+    finally:
+        policy.dtype = dtype
 
 
 @torch.no_grad()
@@ -121,12 +158,12 @@ def register_attention() -> str:
     return "packed"
 
 
-def pack_if_exact(model: Backbone, max_length: int) -> str | None:
+def pack_if_exact(model: Backbone) -> str | None:
     """Switch `model` to packed rows, or leave it padded and return the reason."""
     stock = model.net.config._attn_implementation
     model.packing = packing_for
     model.packed, model.window = True, math.inf  # for the trial
-    reason = why_not_packed(model, max_length)
+    reason = why_not_packed(model)
     model.packed, model.batch_limit = reason is None, batch_limit(model)
     model.window = min(attention_window(model), model.batch_limit)
     if model.net.config._attn_implementation != stock and not model.packed:
@@ -135,10 +172,8 @@ def pack_if_exact(model: Backbone, max_length: int) -> str | None:
 
 
 @torch.no_grad()
-def why_not_packed(model: Backbone, max_length: int) -> str | None:
+def why_not_packed(model: Backbone) -> str | None:
     config = model.net.config.get_text_config()
-    if attention_window(model) < max_length:
-        return "its attention window is shorter than --max_length"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention scale depends on a token's place in the batch"
     if not model.net.is_backend_compatible() or config._attn_implementation != "sdpa":

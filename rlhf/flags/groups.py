@@ -6,9 +6,10 @@ A subclass that only changes a default keeps the flag's help and checks.
 import importlib.util
 import math
 import re
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from rlhf.ddp import world_size
 from rlhf.messages import UserError, notice
@@ -17,6 +18,9 @@ LOGGED_ROLLOUTS = 8
 MIN_EVAL_SAMPLES = 64
 MODEL_PART = "model"  # the reward model's name in a combined reward
 
+RowSource = str | Collection[Any]  # from Python, also a list of rows or a `datasets.Dataset`
+Function = str | Callable[..., Any]  # FILE.py:NAME or, from Python, the function itself
+
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
     """A field that is a flag.
@@ -24,14 +28,19 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
     Rules: `aliases`; `choices`; the bounds `at_least`, `above`, `at_most` and `below`; `commas`,
     for a list typed as a,b; `repeatable`, for one whose values add up if it is given again; `path`,
     which a config file may give relative to itself; `may_change`, for one that may differ when a
-    run resumes; and `model`, for one that names a model, whose weights must then stay the same.
+    run resumes; `model`, for one that names a model, whose weights must then stay the same; and
+    `before`, its value in checkpoints that are older than the flag, if that is not its default.
     """
-    if "harmless" in rules:  # its name in old programs
-        rules["may_change"] = rules.pop("harmless")
     metadata = {"help": help, **rules}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def function_name(function: Function) -> str:
+    if isinstance(function, str):
+        return function
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def require(package: str, why: str) -> None:
@@ -41,14 +50,19 @@ def require(package: str, why: str) -> None:
 
 @dataclass
 class Flags:
-    given: frozenset[str] = frozenset()  # the names set on the command line or in the config
+    given: frozenset[str] = frozenset()  # the names set by the command, its config or the call
 
-    # Not a flag: the `Run` that is training with these, whose work is saved if an error ends it.
-    active_run = cast(Any, None)
+    is_complete = False  # not a flag: whether `values.complete` has seen these
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, or a pickle, holds the flags and leaves the run behind."""
-        return {name: x for name, x in vars(self).items() if name != "active_run"}
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        flags = super().__new__(cls)
+        vars(flags)["keywords"] = frozenset(named)
+        return flags
+
+    def __post_init__(self) -> None:
+        keywords = vars(self).pop("keywords")
+        if "given" not in keywords:  # else this is a copy, by `dataclasses.replace`
+            self.given = keywords
 
     def check(self) -> None:
         """Refuse contradictions and fill in what follows from other flags."""
@@ -75,8 +89,8 @@ class ModelFlags(Flags):
                                    aliases=["model_name"])
     tokenizer_name_or_path: str | None = flag(None, "if not the model's own", may_change=True)
     peft_path: str | None = flag(None, "a LoRA adapter to put on the model")
-    torch_dtype: str = flag("auto", "the compute type; auto is bfloat16 where that is faster, and "
-                            "float16 on a GPU without it",
+    torch_dtype: str = flag("auto", "the compute type; auto is 16 bits where that is faster and "
+                            "the model's results bear it",
                             choices=["auto", "bfloat16", "float16", "float32"])
     device: str = flag("auto", "where to run", choices=["auto", "cpu", "cuda", "mps"],
                        may_change=True)
@@ -86,20 +100,26 @@ class ModelFlags(Flags):
     cache_dir: str | None = flag(None, "for downloads and tokenized data", may_change=True)
     template_name: str = flag("auto", "auto, model, none, alpaca, vicuna, hh, zephyr, chatml or a "
                               "Jinja file", path=True, may_change=True)
-    max_length: int | None = flag(1024, "tokens in prompt + answer", at_least=2)
+    max_length: int | None = flag(None, "tokens in prompt + answer; if unset, the model's limit",
+                                  at_least=2)
     max_prompt_length: int | None = flag(None, "tokens that a cut prompt keeps; if unset, half of "
-                                         "--max_length", aliases=["max_source_length"], at_least=1)
+                                         "--max_length or, to sample from, all that fit",
+                                         aliases=["max_source_length"], at_least=1)
     rename_columns: list[str] = flag([], "OLD=NEW, for columns with other names; OLD may be a "
                                      "path, as turns.0", commas=True,
                                      may_change=True)
     seed: int = flag(0, "decides the split, the batches and the samples", at_least=0, below=2**32)
-    # New flags are keyword-only, so that the released ones keep their positions.
-    _: KW_ONLY
     revision: str | None = flag(None, "the model's branch, tag or commit on the hub")
-    encoding: str | None = flag(None, "of text files, such as cp1250; if unset, UTF-8 or a guess",
+    encoding: str | None = flag(None, "of text files that are not UTF-8, such as cp1250",
                                 may_change=True)
     chat_template_kwargs: str | None = flag(None, 'a JSON object for the chat template, such as '
                                             '{"enable_thinking": false}', may_change=True)
+    template_date: str | None = flag(None, "YYYY-MM-DD, for a template that writes the date; if "
+                                     "unset, the day on which the run began", may_change=True)
+    data_version: int = flag(3, "of the rules by which rows are cut, split and shuffled. A "
+                             "resumed run keeps its own", at_least=1, at_most=3)
+
+    source = cast(Any, None)  # not a flag: where `settle` has found the model's files
 
     def check(self) -> None:
         super().check()
@@ -119,19 +139,19 @@ class TuningFlags(ModelFlags):
     """what trains, and how"""
 
     use_peft: bool = flag(False, "train a LoRA adapter instead of every weight")
-    lora_rank: int = flag(8, "the rank of each update", at_least=1)
+    lora_rank: int = flag(32, "the rank of each update", at_least=1)
     lora_alpha: float = flag(32.0, "updates are scaled by alpha / rank", above=0)
     lora_dropout: float = flag(0.0, "on the adapter's input", at_least=0, below=1)
     target_modules: list[str] = flag([], "layers to adapt; if unset, every linear layer of the "
                                      "blocks", commas=True)
     modules_to_save: list[str] = flag([], "modules to train whole beside the adapter", commas=True)
-    merge_lora: bool = flag(False, "save the merged model, not the adapter", may_change=True)
+    merge_lora: bool | None = flag(None, "save the merged model, not the adapter; if unset, only "
+                                   "where LoRA is the script's default", may_change=True)
     num_layers_unfrozen: int = flag(-1, "train only this many last blocks; -1: everything",
                                     at_least=-1)
     gradient_checkpointing: bool = flag(False, "recompute each block in backward, to save memory",
                                         may_change=True)
     fused_logprobs: bool = flag(True, "false: plain logits", may_change=True)
-    _: KW_ONLY
     ignore_router_loss: bool = flag(False, "train a mixture of experts without the auxiliary loss "
                                     "that its config asks for", may_change=True)
     compile: bool = flag(False, "run each block through torch.compile, for fewer launches on a GPU",
@@ -145,6 +165,11 @@ class TuningFlags(ModelFlags):
             raise UserError("float16 gradients underflow without loss scaling. Train with "
                             "--torch_dtype bfloat16 or float32, or give the script a GradScaler "
                             "and has_grad_scaler = True, as train_sft.py has.")
+        by_default = self.use_peft and "use_peft" not in self.given
+        if by_default and self.num_layers_unfrozen >= 0:
+            self.use_peft = by_default = False
+        if self.merge_lora is None:  # whoever did not ask for an adapter gets a whole model
+            self.merge_lora = by_default and getattr(self, "max_steps", None) != 0
         if self.use_peft and self.num_layers_unfrozen >= 0:
             raise UserError("--use_peft and --num_layers_unfrozen both choose what trains. "
                             "Give only one of them.")
@@ -166,13 +191,14 @@ class DataFlags(Flags):
     dataset_name: str | None = flag(None, "a hub data set, or a data set folder",
                                     aliases=["dataset", "data_name"], may_change=True)
     dataset_config_name: str | None = flag(None, "its configuration", may_change=True)
-    train_file: str | None = flag(None, "a file, folder or glob; or FILE.py:NAME of a function "
-                                  "that returns rows", aliases=["train_file_dir"],
-                                  path=True, may_change=True)
-    validation_file: str | None = flag(None, "held-out rows", aliases=["validation_file_dir"],
-                                       path=True, may_change=True)
-    validation_split_percentage: float = flag(5.0, "rows held out if there are no others; 0: none",
-                                              at_least=0, below=100)
+    train_file: RowSource | None = flag(None, "a file, folder or glob; or FILE.py:NAME of a "
+                                        "function that returns rows", aliases=["train_file_dir"],
+                                        path=True, may_change=True)
+    validation_file: RowSource | None = flag(None, "held-out rows", path=True, may_change=True,
+                                             aliases=["validation_file_dir"])
+    validation_split_percentage: float | None = flag(None, "rows held out if there are no others; "
+                                                     "if unset, 5, or more of a small file; 0: "
+                                                     "none", at_least=0, below=100)
     max_train_samples: int | None = flag(None, "train on only the first so many", at_least=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most so many", at_least=1)
     preprocessing_num_workers: int = flag(1, "processes that tokenize", at_least=1, may_change=True)
@@ -194,14 +220,14 @@ class OptimizerFlags(Flags):
 
     batch_size: int = flag(0, "rows (a pair is one) in a step, over all ranks; if unset, "
                            "per-device batch × accumulation steps × ranks", at_least=1)
-    per_device_train_batch_size: int = flag(4, "rows on each rank", at_least=1, may_change=True)
+    per_device_train_batch_size: int = flag(8, "rows on each rank", at_least=1, may_change=True)
     gradient_accumulation_steps: int = flag(1, "multiplies the batch", at_least=1, may_change=True)
     micro_batch_tokens: int = flag(4096, "tokens in one forward pass: changes memory, never the "
                                    "result", at_least=1, may_change=True)
     max_steps: int | None = flag(None, "wins over --num_train_epochs; 0: only evaluate",
                                  at_least=0, may_change=True)
     num_train_epochs: float = flag(1.0, "passes over the data", above=0, may_change=True)
-    learning_rate: float = flag(1e-5, "of AdamW", at_least=0)
+    learning_rate: float = flag(None, "if unset, suited to the model's size", at_least=0)
     lr_scheduler_type: str = flag("constant", "after the warm-up",
                                   choices=["constant", "linear", "cosine"])
     warmup_steps: int = flag(0, "of linear rise", at_least=0)
@@ -211,8 +237,12 @@ class OptimizerFlags(Flags):
     max_grad_norm: float = flag(1.0, "clip the gradient to this; 0: off", at_least=0)
     shard_optimizer: bool = flag(False, "divide AdamW's state over the ranks", may_change=True)
 
+    learning_rate_at_7b = 1e-5  # not a flag: `settle` scales it to the model, and to LoRA
+
     def check(self) -> None:
         super().check()
+        if "num_train_epochs" in self.given and "max_steps" not in self.given:
+            self.max_steps = None  # a script's own default would win
         product = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
         self.batch_size = self.batch_size or product
         if "per_device_train_batch_size" in self.given and self.batch_size != product:
@@ -240,7 +270,6 @@ class RunFlags(Flags):
                            may_change=True)
     report_to: str = flag("none", "beside metrics.jsonl", choices=["none", "tensorboard", "wandb"],
                           aliases=["log_with"], may_change=True)
-    _: KW_ONLY
     save_minutes: float = flag(30.0, "between saves of one rolling checkpoint, which a run that "
                                "ends well removes; 0: none", at_least=0, may_change=True)
     save_dtype: str = flag("float32", "of the final model; checkpoints stay exact",
@@ -266,6 +295,11 @@ class SamplingFlags(Flags):
     sampling_batch_size: int = flag(32, "changes memory, never the result", at_least=1,
                                     may_change=True)
 
+    @property
+    def answer_room(self) -> int:
+        """The positions that a prompt must leave free."""
+        return self.max_new_tokens
+
     def check(self) -> None:
         super().check()
         if "" in self.stop_sequences:
@@ -279,12 +313,11 @@ class SamplingFlags(Flags):
 class EvalFlags(Flags):
     """the samples that a run evaluates and keeps"""
 
-    eval_prompts_file: str | None = flag(None, "prompts to sample from, if not the held-out ones",
-                                         path=True, may_change=True)
+    eval_prompts_file: RowSource | None = flag(None, "prompts to sample from, if not the held-out "
+                                               "ones", path=True, may_change=True)
     num_eval_prompts: int = flag(4, "prompts in an evaluation, sampled once each. Unless this is "
                                  "given, a file's are all used, and a reward gets at least "
                                  f"{MIN_EVAL_SAMPLES} samples", at_least=0, may_change=True)
-    _: KW_ONLY
     eval_temperature: float | None = flag(None, "0: greedy evaluations; if unset, --temperature",
                                           at_least=0, may_change=True)
     num_logged_rollouts: int = flag(LOGGED_ROLLOUTS, "kept in rollouts.jsonl from each step",
@@ -301,11 +334,10 @@ class ScoringFlags(Flags):
     reward_input: str | None = flag(None, "what the reward model reads; if unset, as it was "
                                     "trained here, else chat if it has a template, else pair",
                                     choices=["pair", "text", "completion", "chat"])
-    reward_fn: str | list[str] | None = flag(None, "FILE.py:NAME of fn(prompts, completions, "
-                                             "**columns); several, and the model, are added up",
-                                             path=True, repeatable=True)
+    reward_fn: Function | list[Function] | None = flag(None, "FILE.py:NAME of fn(prompts, "
+                                                       "completions, **columns); several add up",
+                                                       path=True, repeatable=True)
     reward_over_reference: bool = flag(False, "subtract the score of the row's own answer")
-    _: KW_ONLY
     reward_weights: list[str] = flag([], "NAME=WEIGHT, for a function's name or model; others "
                                      "weigh 1, and 0 only logs", commas=True, repeatable=True)
 
@@ -313,19 +345,21 @@ class ScoringFlags(Flags):
     def has_reward(self) -> bool:
         return bool(self.reward_fn or self.reward_model_name_or_path)
 
-    def reward_functions(self) -> dict[str, str]:
-        """Each FILE.py:NAME under the name that logs it: NAME, or FILE.NAME if NAME is taken."""
-        specs = [self.reward_fn] if isinstance(self.reward_fn, str) else self.reward_fn or []
-        split = {spec: spec.rpartition(":") for spec in specs if spec}
-        taken = [name for _, _, name in split.values()]
+    def reward_functions(self) -> dict[str, Function]:
+        """Each function under the name that logs it: NAME, or FILE.NAME if NAME is taken."""
+        given = self.reward_fn if isinstance(self.reward_fn, list) else [self.reward_fn]
+        specs = [spec for spec in given if spec]
+        places = [function_name(spec).rpartition(":") for spec in specs]
+        taken = [name for _, _, name in places]
         taken += [MODEL_PART] if self.reward_model_name_or_path else []
         functions = {
             name if taken.count(name) == 1 else f"{Path(file).stem}.{name}": spec
-            for spec, (file, _, name) in split.items()
+            for spec, (file, _, name) in zip(specs, places, strict=True)
         }
-        if len(functions) < len(list(filter(None, specs))):
-            raise UserError(f"--reward_fn {' '.join(specs)}: two have the same file and function "
-                            "name. Drop or rename one; to weigh it more, use --reward_weights.")
+        if len(functions) < len(specs):
+            raise UserError(f"--reward_fn {' '.join(map(function_name, specs))}: two have the same "
+                            "file and function name. Drop or rename one; to weigh it more, use "
+                            "--reward_weights.")
         return functions
 
     def weights_by_name(self) -> dict[str, float]:
@@ -354,11 +388,6 @@ class ScoringFlags(Flags):
 
 
 @dataclass
-class RewardFlags(ScoringFlags, EvalFlags):
-    pass
-
-
-@dataclass
 class InferenceFlags(ScoringFlags, SamplingFlags, ModelFlags):
     pass
 
@@ -369,7 +398,7 @@ class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, TuningFlags):
 
 
 @dataclass
-class GenerativeFlags(RewardFlags, SamplingFlags, TrainingFlags):
+class GenerativeFlags(ScoringFlags, EvalFlags, SamplingFlags, TrainingFlags):
     """For scripts that train a language model, and so can sample from it."""
 
 
@@ -378,20 +407,30 @@ class RolloutFlags(GenerativeFlags):
     """training on the model's own samples"""
 
     mini_batch_size: int = flag(
-        0, "rollouts in an update, over all ranks; if unset, an eighth of the batch", at_least=1
+        0, "rollouts in an update, over all ranks; wins over --num_mini_batches", at_least=1
+    )
+    num_mini_batches: int = flag(
+        4, "updates in a pass, of whole groups", at_least=1, may_change=True
     )
 
-    max_length: int | None = None
-    max_prompt_length: int | None = 256
-    validation_split_percentage: float = 1.0
     num_eval_prompts: int = 256
     gradient_accumulation_steps: int = flag(
         1, "multiplies the batch and the minibatch", may_change=False
+    )
+    max_step_kl: float = flag(
+        0.1,
+        "a step stops updating once a token's KL from the policy that sampled it is higher; 0: off",
+        at_least=0,
+        before=0.0,
     )
 
     @property
     def rollouts_per_step(self) -> int:
         return self.batch_size
+
+    @property
+    def shuffled_together(self) -> int:
+        return self.rollouts_per_step // self.batch_size if self.data_version > 2 else 1
 
     @property
     def rollouts_per_update(self) -> int:
@@ -406,9 +445,10 @@ class RolloutFlags(GenerativeFlags):
                 "rollouts must come from the distribution that is trained, or the KL goes wrong. "
                 "Drop --top_k and --top_p, and keep --temperature above 0."
             )
-        # With the default batch of 8 for each rank, an eighth is one rollout for each rank.
-        eighth = self.batch_size // (8 * self.gradient_accumulation_steps)
-        self.mini_batch_size = self.mini_batch_size or max(eighth, 1)
+        parts = self.num_mini_batches * self.gradient_accumulation_steps
+        prompts = max(self.batch_size // parts, 1)
+        group_size = self.rollouts_per_step // self.batch_size
+        self.mini_batch_size = self.mini_batch_size or prompts * group_size
         if self.rollouts_per_update > self.rollouts_per_step:
             raise UserError(
                 f"--mini_batch_size × --gradient_accumulation_steps is {self.rollouts_per_update}, "

@@ -1,13 +1,9 @@
 """Fill a dataclass of flags from its defaults, then a TOML file, then the command line."""
 
 import argparse
-import dataclasses
 import difflib
 import functools
 import inspect
-import math
-import operator
-import os
 import sys
 import tomllib
 import typing
@@ -16,14 +12,22 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from rlhf.flags.groups import Flags
+from rlhf.flags.values import (
+    ALTERNATIVES,
+    PACKAGE,
+    complete,
+    convert,
+    declared,
+    find_path,
+    kind_of,
+)
 from rlhf.messages import UserError, notice
 
 F = TypeVar("F", bound=Flags)
 
-DEMOS = Path(__file__).parent.parent / "demo"
+DEMOS = PACKAGE / "demo"
 RETIRED = ["model_type", "device_map", "use_fast_tokenizer", "do_train", "do_eval"]
 RETIRED += ["overwrite_cache", "min_target_length", "optim"]
-PATH_NAMES = ("_path", "_file", "_dir", "_folder", "dataset_name")  # how such flags' names end
 # TRL's flags that have other names here. docs/migrating.md lists them too.
 TRL_FLAGS = {
     "num_generations": "--group_size",
@@ -53,19 +57,12 @@ TRL_FLAGS = {
     "deepspeed": "--shard_optimizer",
 }
 ALWAYS_ON = "packing padding_free use_liger_kernel completion_only_loss assistant_only_loss".split()
-BOUNDS = {
-    "at_least": operator.ge,
-    "above": operator.gt,
-    "at_most": operator.le,
-    "below": operator.lt,
-}
-# A flag on the command line also clears its alternatives, where the config file gave those.
-DISPLACES = {
-    "num_train_epochs": ["max_steps"],
+# A flag on the command line also clears these, where the config file gave them.
+OTHER_DATA = ["dataset_config_name", "validation_file", "eval_prompts_file"]
+DISPLACES = ALTERNATIVES | {
     "batch_size": ["per_device_train_batch_size"],
-    "per_device_train_batch_size": ["batch_size"],
-    "train_file": ["dataset_name", "dataset_config_name"],
-    "dataset_name": ["train_file", "dataset_config_name"],
+    "train_file": ["dataset_name", *OTHER_DATA],
+    "dataset_name": ["train_file", *OTHER_DATA],
     "model_name_or_path": ["tokenizer_name_or_path"],
     "reward_model_name_or_path": ["reward_fn", "reward_weights"],
     "reward_fn": [
@@ -76,6 +73,10 @@ DISPLACES = {
         "reward_as_probability",
     ],
 }
+# --help shows these and the script's own flags: the inputs, and the budget.
+COMMON = """model_name_or_path train_file validation_file dataset_name preview reward_fn
+    reward_model_name_or_path max_steps num_train_epochs batch_size learning_rate use_peft
+    max_new_tokens temperature output_dir resume""".split()
 
 
 class Parser(argparse.ArgumentParser):
@@ -92,56 +93,37 @@ class KeepLast(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def declared(cls: type) -> dict[str, tuple[type, dict[str, Any]]]:
-    """Each flag's group and rules, from the class that first declared it."""
-    found: dict[str, tuple[type, dict[str, Any]]] = {}
-    for base in reversed(cls.__mro__):
-        for name in inspect.get_annotations(base):
-            if name not in ("given", "_") and dataclasses.is_dataclass(base):
-                rules = dict(base.__dataclass_fields__[name].metadata)
-                group, inherited = found.get(name, (base, {}))
-                found[name] = (group, inherited | rules)
-    return found
-
-
-def convert(kind: type, rules: dict[str, Any], text: str) -> Any:
-    if kind is bool:
-        if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
-            raise argparse.ArgumentTypeError(f"takes true or false, not {text!r}")
-        return text.lower() in ("true", "1", "yes")
+def argument(kind: type, rules: dict[str, Any], text: str) -> Any:
     try:
-        value = kind(text)
-    except ValueError:
-        expected = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"takes {expected}, not {text!r}") from None
-    if kind is float and not math.isfinite(value):
-        raise argparse.ArgumentTypeError(f"must be finite, not {text}")
-    for rule, holds in BOUNDS.items():
-        if rule in rules and not holds(value, rules[rule]):
-            bound = f"{rule.replace('_', ' ')} {rules[rule]}"
-            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
-    return value
+        return convert(kind, rules, text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def build_parser(cls: type) -> Parser:
+def build_parser(cls: type, show_all: bool) -> Parser:
     parser = Parser(
         description=inspect.getdoc(sys.modules.get(cls.__module__)),
-        usage="%(prog)s [--config FILE.toml] [--flag VALUE ...]",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="%(prog)s [--config RECIPE] [--flag VALUE ...]",
+        formatter_class=functools.partial(
+            argparse.RawDescriptionHelpFormatter, max_help_position=36, width=120
+        ),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    parser.add_argument("--help-all", "--help_all", action="help", help="show every flag")
     parser.add_argument(
-        "--config", action=KeepLast, help="a TOML file of flags, or demo; flags override it"
+        "--config", action=KeepLast, help="a TOML file of flags, a bundled recipe's name, or demo"
     )
     for name in RETIRED:
         parser.add_argument(f"--{name}", nargs="?", help=argparse.SUPPRESS)
-    groups: dict[type, Any] = {}
+    groups: dict[str | None, Any] = {}
     defaults, hints = cls(), typing.get_type_hints(cls)
     for name, (group, rules) in declared(cls).items():
-        if group not in groups:
-            groups[group] = parser.add_argument_group(inspect.getdoc(group))
-        kind = (typing.get_args(hints[name]) or [hints[name]])[0]  # list[X], X | None or X
+        is_own = group.__module__ != Flags.__module__
+        title = inspect.getdoc(group) if show_all or is_own else "inputs and budget"
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        kind = kind_of(hints[name])
         options: dict[str, Any] = {
             "metavar": {int: "N", float: "X", bool: "BOOL"}.get(kind, "TEXT")
         }
@@ -153,17 +135,17 @@ def build_parser(cls: type) -> Parser:
             options = {"choices": rules["choices"]}
         if rules.get("repeatable"):
             options.setdefault("nargs", "+")
-        default = getattr(defaults, name)
+        options["action"] = "extend" if rules.get("repeatable") else KeepLast
+        options |= {"type": functools.partial(argument, kind, rules), "dest": name}
+
+        default, aliases = getattr(defaults, name), [f"--{x}" for x in rules.get("aliases", [])]
         unset = default in (None, "", []) or (default == 0 and rules.get("at_least") == 1)
         text = f"{rules.get('help', '')} (default: {'unset' if unset else default})"
-        spellings = [f"--{spelling}" for spelling in [name, *rules.get("aliases", [])]]
-        groups[group].add_argument(
-            *spellings,
-            action="extend" if rules.get("repeatable") else KeepLast,
-            type=functools.partial(convert, kind, rules),
-            help=text.replace("%", "%%"),
-            **options,
-        )
+        text += f"; also {', '.join(aliases)}" if aliases and show_all else ""
+        shown = text.replace("%", "%%") if show_all or is_own or name in COMMON else None
+        groups[title].add_argument(f"--{name}", help=shown or argparse.SUPPRESS, **options)
+        if aliases:
+            groups[title].add_argument(*aliases, help=argparse.SUPPRESS, **options)
     return parser
 
 
@@ -183,7 +165,7 @@ def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:
         if name.startswith("--") and name[2:3].isalpha():
             name = "--" + name[2:].replace("-", "_")
             if name not in known:
-                raise UserError(f"unknown flag {name}. {advice(name, known)} See --help.")
+                raise UserError(f"unknown flag {name}. {advice(name, known)} See --help-all.")
         spelt.append(name + equals + value)
     return vars(parser.parse_args(spelt))
 
@@ -204,6 +186,16 @@ def beside(config: Path, spec: str) -> str:
     file = spec.rsplit(":", 1)[0]
     found = (config.parent / file).exists() or glob(file, root_dir=config.parent, recursive=True)
     return str(config.parent / spec) if spec and found else spec
+
+
+def find_config(name: str) -> Path:
+    """A file or, failing that, the bundled recipe of this name."""
+    for spec in (name, f"recipes/{name.removesuffix('.toml')}.toml"):
+        if (path := Path(find_path(spec))).is_file():
+            return path
+    folders = (PACKAGE / "recipes", PACKAGE.parent / "recipes")
+    recipes = sorted(path.stem for folder in folders for path in folder.glob("*.toml"))
+    raise UserError(f"cannot read --config {name}. Give a TOML file, or {', '.join(recipes)}.")
 
 
 def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
@@ -228,23 +220,16 @@ def read_config(parser: Parser, cls: type, path: Path) -> dict[str, Any]:
     return settings
 
 
-def expand_home(value: Any) -> Any:
-    """No shell expands ~ in a config file."""
-    if isinstance(value, list):
-        return list(map(expand_home, value))
-    return os.path.expanduser(value) if isinstance(value, str) else value
-
-
 def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
     """`demo` names the bundled settings that an empty command line, or `--config demo`, runs."""
-    parser = build_parser(cls)
+    parser = build_parser(cls, show_all=bool({"--help-all", "--help_all"} & set(argv)))
     typed = read_words(parser, ["--config", "demo"] if demo and not argv else argv)
     config, from_file = typed.pop("config", None), {}
     if demo and config == "demo":
         config = DEMOS / f"{demo}.toml"
         notice(f"running the demo, {config}. See --help to train on your own data.")
     if config:
-        from_file = read_config(parser, cls, Path(config))
+        from_file = read_config(parser, cls, find_config(str(config)))
 
     rewards = {"reward_fn", "reward_model_name_or_path"}
     if rewards & typed.keys() and any(
@@ -255,8 +240,6 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
     alternatives = typed.keys() - rewards if rewards <= typed.keys() else typed
     displaced = {other for name in alternatives for other in DISPLACES.get(name, [])}
     settings = {name: x for name, x in from_file.items() if name not in displaced} | typed
-    if "num_train_epochs" in settings:
-        settings.setdefault("max_steps", None)
 
     if settings.get("optim", "adamw_torch") not in ("adamw_torch", "adamw_torch_fused"):
         raise UserError(
@@ -267,15 +250,6 @@ def parse(cls: type[F], argv: list[str], demo: str | None = None) -> F:
     for name in RETIRED:
         if settings.pop(name, False) is not False:
             notice(f"--{name} is accepted for old command lines and has no effect")
-    for name, (_, rules) in declared(cls).items():
-        if name not in settings:
-            continue
-        if rules.get("commas"):
-            settings[name] = [p.strip() for p in ",".join(settings[name]).split(",") if p.strip()]
-        if rules.get("path") or rules.get("model") or name.endswith(PATH_NAMES):
-            settings[name] = expand_home(settings[name])
-        if rules.get("path") and rules.get("repeatable") and len(settings[name]) == 1:
-            [settings[name]] = settings[name]  # programs expect a lone path as a string
-    args = cls(given=frozenset(settings), **settings)
-    args.check()
+    args = cls(**settings)
+    complete(args)
     return args

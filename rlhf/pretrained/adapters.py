@@ -233,9 +233,8 @@ def save_adapter(net: Any, folder: Path) -> None:
     write_json(folder / "adapter_config.json", net.adapter_config | origin)
 
 
-def merge_adapter(net: Any, dtype: torch.dtype | None = None) -> None:
-    """`dtype` rounds each layer as it is merged, so that the model is never whole in fp32."""
-    merge_lora(net, dtype)
+def merge_adapter(net: Any) -> None:
+    merge_lora(net)
     del net.adapter_config
     head = net.get_output_embeddings()
     if head is not None and head.weight is not net.get_input_embeddings().weight:

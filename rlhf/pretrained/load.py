@@ -1,7 +1,4 @@
-"""The steps by which every kind of model loads: `load_net`, `choose_trained`, then `place`.
-
-Internal, apart from `bf16_is_fast`.
-"""
+"""The steps by which every kind of model loads: `load_net`, `choose_trained`, then `place`."""
 
 import dataclasses
 import functools
@@ -13,16 +10,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.fast import probes
-from rlhf.fast.attention_op import CompiledPacking
 from rlhf.fast.compile import compile_blocks
-from rlhf.fast.layers import replace_slow_layers
+from rlhf.fast.compiled_packing import CompiledPacking
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
-from rlhf.model import Backbone
+from rlhf.model import Backbone, Policy
 from rlhf.pretrained import adapters
 from rlhf.pretrained.source import Source, loading, position_limit
 
 F = TypeVar("F", bound=ModelFlags)
+MAX_ROUNDING_ERROR = 0.2  # nats; most models have under 0.06 in bf16
 NEVER_QUANTIZED = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]
 
 
@@ -176,8 +173,8 @@ def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
             raise UserError(f"{stored}, so only an adapter can train. Add --use_peft.")
         if args.merge_lora:
             raise UserError(
-                f"{stored}, so no adapter can be merged into it. Drop --merge_lora, or give the "
-                "unquantized model with --load_in_4bit."
+                f"{stored}, so no adapter can be merged into it. Give --merge_lora false, or "
+                "the unquantized model with --load_in_4bit."
             )
     config = net.config.get_text_config()
     if getattr(config, "output_router_logits", False) and not args.ignore_router_loss:
@@ -232,22 +229,27 @@ def place(model: Backbone, device: torch.device) -> None:
             p.data = p.data.to(device, torch.float32 if exact else model.dtype, copy=True)
     if not is_quantized(net):
         net.to(device)  # its buffers
-    replace_slow_layers(model)
 
 
-def flags_if_overflowing(model: Backbone, args: F) -> F | None:
-    """If `auto` chose float16 and the model overflows it, the flags with which to load it again."""
-    if model.dtype != torch.float16 or not probes.overflows(model):
+def flags_if_inexact(model: Backbone, args: F, tokenizer: Any) -> F | None:
+    """If `auto` chose 16 bits and the model does not bear them, the flags to load it again with."""
+    name, dtype = model.net.name_or_path, str(model.dtype).removeprefix("torch.")
+    if model.dtype == torch.float16 and probes.overflows(model):
+        if args.torch_dtype != "auto":
+            raise UserError(f"{name} overflows float16. Use --torch_dtype float32.")
+        notice(f"{name} overflows float16, so it runs in float32")
+        return dataclasses.replace(args, torch_dtype="float32")
+    is_our_choice = args.torch_dtype == "auto" and model.dtype != torch.float32
+    if not (is_our_choice and isinstance(model, Policy)) or is_quantized(model.net):
         return None
-    name = model.net.name_or_path
-    if args.torch_dtype != "auto":
-        raise UserError(f"{name} overflows float16. Use --torch_dtype float32.")
-    notice(f"{name} overflows float16, so it runs in float32")
+    if (error := probes.rounding_error(model, tokenizer)) <= MAX_ROUNDING_ERROR:
+        return None
+    notice(f"{dtype} moves the log-probs of {name} by {error:.2f}, so it runs in float32")
     return dataclasses.replace(args, torch_dtype="float32")
 
 
-def pack(model: Backbone, max_length: int | None, compiled: bool = False) -> None:
-    if reason := probes.pack_if_exact(model, max_length or 0):
+def pack(model: Backbone, compiled: bool = False) -> None:
+    if reason := probes.pack_if_exact(model):
         also = ", so --compile has no effect" if compiled else ""
         notice(f"{type(model.net).__name__} runs padded, not packed{also}: {reason}")
     elif compiled:  # only now, so that the trials compile nothing

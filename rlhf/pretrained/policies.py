@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rlhf.fast import probes
+from rlhf.fast.layers import replace_slow_layers
 from rlhf.fast.scheduler import cached_decode
 from rlhf.flags.groups import ModelFlags, TuningFlags
 from rlhf.heads import ILQLHeads
@@ -22,16 +23,15 @@ def load_policy(
     tokenizer: Any,
     *,
     lora_dropout: bool = True,
-    uniform_loss: bool = False,
     keep_adapter: bool = False,
 ) -> Policy:
     """With training flags, ready to train; with bare `ModelFlags`, frozen for sampling.
 
     It seeds torch's generator with `args.seed`, so that adapters, and heads made after this call,
-    start alike on every rank and after a resume. `uniform_loss`, from old programs, has no effect.
+    start alike on every rank and after a resume.
 
-    A frozen policy has its adapter merged. In 16 bits that rounds part of the adapter away, so
-    `keep_adapter` leaves it separate.
+    A frozen policy in fp32 has its adapter merged, unless `keep_adapter`. In 16 bits merging would
+    round part of the adapter away, so there it always stays separate.
     """
     source, device = Source.of(args), load.choose_device(args)
     dtype = load.choose_dtype(args, device)
@@ -43,29 +43,32 @@ def load_policy(
     if isinstance(args, TuningFlags):
         load.choose_trained(net, args, source, grown)
     else:
-        if source.adapter and not (keep_adapter or load.is_quantized(net)):
-            adapters.merge_adapter(net, dtype)
+        merges = dtype == torch.float32 and not (keep_adapter or load.is_quantized(net))
+        if source.adapter and merges:
+            adapters.merge_adapter(net)
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.drop_lora_dropout(net)
 
     policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
     load.place(policy, device)
-    if wider := load.flags_if_overflowing(policy, args):
+    policy.transform = probes.find_transform(policy)
+    if wider := load.flags_if_inexact(policy, args, tokenizer):
         del policy, net
         return load_policy(wider, tokenizer, lora_dropout=lora_dropout, keep_adapter=keep_adapter)
+    replace_slow_layers(policy)
     if not probes.is_causal(policy):
         raise UserError(
             f"{source.name} lets a token see later ones, as an encoder does. Give a causal "
             "language model or, if it is one, try a newer transformers."
         )
-    policy.transform, policy.fast_decode = probes.find_transform(policy), cached_decode
+    policy.fast_decode = cached_decode
     if isinstance(args, TuningFlags):
         if policy.transform is None:
             notice("using the model's own logits: the fused operation cannot reproduce its head")
-        load.pack(policy, args.max_length, args.compile)
+        load.pack(policy, args.compile)
     else:
-        probes.pack_if_exact(policy, 0)
+        probes.pack_if_exact(policy)
     return policy
 
 
@@ -149,23 +152,27 @@ def load_steering(model: Any, path: str, beta: float) -> Callable[[Tensor, Tenso
     return steer
 
 
-def warn_if_untrained(policy: Policy, tokenizer: Any, end_id: int, trained: list[int]) -> None:
+def refuse_unlearnable(policy: Policy, tokenizer: Any, trained: list[int]) -> None:
     """Unseen tokens have nearly the same `lm_head` rows, so a frozen head cannot emit one.
 
-    Looks at the end token, and at those of `trained` that were added to the tokenizer.
+    Looks at the end tokens and added tokens among those `trained`. A run on the model's own samples
+    trains no given token, and needs only one end token that works.
     """
-    head = policy.net.get_output_embeddings()
+    head, ends = policy.net.get_output_embeddings(), policy.net.generation_config.eos_token_id
     if any(p.requires_grad for p in head.parameters()):
         return
-    ids = sorted({end_id, *(tokenizer.added_tokens_decoder.keys() & trained)})
+    ids = sorted({*ends, *tokenizer.added_tokens_decoder} & set(trained or ends))
+    if not ids:
+        return
     rows = head.weight[ids].float()
     distances = torch.cat([torch.cdist(rows, part.float()) for part in head.weight.split(4096)], 1)
     twins = (distances < 0.1 * distances.median(1, keepdim=True).values).sum(1).tolist()
-    if stuck := [i for i, count in zip(ids, twins, strict=True) if count > 1]:
+    stuck = [i for i, count in zip(ids, twins, strict=True) if count > 1]
+    if stuck and (trained or stuck == ids):
         name = next(name for name, module in policy.net.named_modules() if module is head)
-        tokens = ", ".join(map(tokenizer.decode, stuck[:5]))
-        notice(
+        tokens = ", ".join(tokenizer.convert_ids_to_tokens(stuck[:5]))
+        raise UserError(
             f"the head is frozen and cannot tell {tokens} from other untrained tokens, so the "
-            f"model may never {'stop' if end_id in stuck else 'learn them'}. "
-            f"Add --modules_to_save {name}, or use only tokens that the model knows."
+            f"model would never {'stop' if set(ends) & set(stuck) else 'learn them'}. Under LoRA, "
+            f"add --modules_to_save {name}. Or teach them first, by SFT of every weight."
         )

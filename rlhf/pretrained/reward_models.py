@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlhf.fast.layers import replace_slow_layers
 from rlhf.flags.groups import ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
 from rlhf.model import Critic, Policy
@@ -21,25 +22,23 @@ def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardMode
     # Saved with the model, these make plain transformers pool and cut as training did.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    tokenizer.model_max_length = args.max_length
-    model = as_reward_model(net, args, tokenizer, form, args.max_length)
-    if wider := load.flags_if_overflowing(model, args):
+    tokenizer.model_max_length = args.max_length or tokenizer.model_max_length
+    model = as_reward_model(net, args, tokenizer, form)
+    if wider := load.flags_if_inexact(model, args, tokenizer):
         del model, net
         return new_reward_model(wider, tokenizer, form)
     return model
 
 
-def load_reward_model(
-    args: ModelFlags, source: Source, tokenizer: Any, form: str, max_length: int
-) -> RewardModel:
+def load_reward_model(args: ModelFlags, source: Source, tokenizer: Any, form: str) -> RewardModel:
     """A trained classifier, frozen."""
     net, _ = load.load_net(args, source, tokenizer, classifier=True)
     if source.adapter:  # it has no config of its own to hold the pad id
         net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    model = as_reward_model(net.requires_grad_(False), args, tokenizer, form, max_length)
-    if wider := load.flags_if_overflowing(model, args):
+    model = as_reward_model(net.requires_grad_(False), args, tokenizer, form)
+    if wider := load.flags_if_inexact(model, args, tokenizer):
         del model, net
-        return load_reward_model(wider, source, tokenizer, form, max_length)
+        return load_reward_model(wider, source, tokenizer, form)
     return model
 
 
@@ -54,9 +53,7 @@ def load_critic(args: TuningFlags, name: str, like: Policy) -> Critic:
     return critic
 
 
-def as_reward_model(
-    net: Any, args: ModelFlags, tokenizer: Any, form: str, max_length: int | None
-) -> RewardModel:
+def as_reward_model(net: Any, args: ModelFlags, tokenizer: Any, form: str) -> RewardModel:
     segments = form == "pair" and 1 in tokenizer("a", "b").get("token_type_ids", [])
     device = load.choose_device(args)
     model = RewardModel(net, load.choose_dtype(args, device), segments)
@@ -66,10 +63,11 @@ def as_reward_model(
             "depend on its batch. Give a reward model of another family."
         )
     load.place(model, device)
+    replace_slow_layers(model)
     trains = any(parameter.requires_grad for parameter in net.parameters())
     compiled = trains and getattr(args, "compile", False)
     if model.causal:
-        load.pack(model, max_length, compiled)
+        load.pack(model, compiled)
     elif compiled:
         notice(f"{type(net).__name__} is an encoder, so --compile has no effect")
     return model

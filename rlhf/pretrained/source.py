@@ -13,7 +13,7 @@ import torch
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, first_line, notice
 
-FORMAT = 2  # of everything that a run stores; the first release wrote format 1
+FORMAT = 2  # of everything that a run stores
 USAGE = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
 HEADS = "heads.safetensors"
 NO_LIMIT = 2**31
@@ -101,6 +101,9 @@ class Source:
 
     @staticmethod
     def of(args: ModelFlags) -> "Source":
+        """That of the model which the flags name. Settled flags have found it already."""
+        if args.source and args.source.name == args.model_name_or_path:
+            return args.source
         return Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
 
     def options(self, name: str) -> dict[str, Any]:
@@ -143,6 +146,17 @@ class Source:
         usage = read_record(path) if (path := self.file(USAGE)) else {}
         check_format(usage, self.name)
         return usage
+
+    def sampling(self) -> dict[str, Any]:
+        """The flags with which its run sampled, and which `sample.py` therefore takes on."""
+        flags = self.usage().get("sampling", {})
+        for name in ("state.json", "args.json") if "decode_beta" not in flags else ():
+            # Formats 1 and 2 have ILQL's strengths only among the settings of the run.
+            if (path := Path(self.adapter or self.base, name)).is_file() and self.file(HEADS):
+                record = read_record(path)
+                betas = record.get("settings", record).get("decode_beta")
+                return flags | ({"decode_beta": betas[-1]} if betas else {})
+        return flags
 
     def config(self) -> Any:
         from transformers import AutoConfig

@@ -19,7 +19,7 @@ from rlhf.ddp import gather
 from rlhf.messages import UserError, first_line, notice
 from rlhf.pretrained.save import PROCESSOR_FILES
 from rlhf.pretrained.source import USAGE, check_format, read_json, read_record, write_json
-from rlhf.run.distributed import on_main_rank
+from rlhf.run.ranks import on_main_rank
 
 STATE, README = "state.json", "README.md"
 MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model

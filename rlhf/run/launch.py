@@ -9,7 +9,6 @@ import re
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,10 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rlhf.ddp import rank, world_size
 from rlhf.fast.process import tune_process
-from rlhf.flags.groups import Flags
 from rlhf.flags.parser import F, parse
 from rlhf.messages import UserError, first_line
-from rlhf.run import distributed
+from rlhf.run import active, ranks
 
 BAD_PATH = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 OUT_OF_MEMORY = (
@@ -40,28 +38,25 @@ def fail(message: str) -> NoReturn:
     sys.exit(f"error: {message}")
 
 
-def watch_main(main: Callable[[F], None], args: F) -> None:
+def watch_main(main: Callable[[F], object], args: F) -> None:
     """Call `main`, with the run's guard told of every optimizer's step, and save after an error."""
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if args.active_run:
-            args.active_run.guard.notice_if_unkept(optimizer)
+        if run := active.get():
+            run.guard.notice_if_unkept(optimizer)
 
     try:
         with register_optimizer_step_pre_hook(before_step):
             main(args)
     except Exception as error:
         # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
-        if world_size() == 1 or not isinstance(error, torch.OutOfMemoryError):
-            # A script may have given its run a changed copy of the flags, so look at its variables.
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            flags = [x for frame in frames for x in frame.f_locals.values() if isinstance(x, Flags)]
-            for run in {x.active_run for x in flags} - {None}:
-                run.save_after_error()
+        can_save = world_size() == 1 or not isinstance(error, torch.OutOfMemoryError)
+        if can_save and (run := active.get()):
+            run.save_after_error()
         raise
 
 
-def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -> None:
+def launch(main: Callable[[F], object], flags: type[F], demo: str | None = None) -> None:
     """`demo` names the bundled settings that run when there are no arguments."""
     tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -90,4 +85,4 @@ def launch(main: Callable[[F], None], flags: type[F], demo: str | None = None) -
                 "Give another path (or --cache_dir)."
             )
         raise
-    distributed.leave()
+    ranks.leave()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.messages import notice, say
-from rlhf.run.rollouts import SignalWatch
+from rlhf.run.rollout_log import SignalWatch
 
 Row = dict[str, Any]
 SHOWN_SAMPLES = 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.data import Data
 from rlhf.flags.groups import RunFlags, SamplingFlags, TrainingFlags
-from rlhf.flags.parser import declared
+from rlhf.flags.values import FROM_PYTHON, declared, recorded
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
 from rlhf.pretrained.source import USAGE
@@ -52,12 +52,12 @@ def code(text: str) -> str:
 
 def settings(args: TrainingFlags, total_steps: int) -> list[str]:
     """A config file that repeats the run: a line for each flag that is not the script's default."""
-    defaults, lines = type(args)(), []
+    defaults, values, lines = type(args)(), recorded(args) | {"max_steps": total_steps}, []
     for name, (group, rules) in declared(type(args)).items():
-        value = total_steps if name == "max_steps" else getattr(args, name)
+        value = values[name]
         is_set = value != getattr(defaults, name) or name in (*args.given, *ALWAYS_SHOWN)
         is_local = name in NEVER_SHOWN or (group is RunFlags and name != "save_dtype")
-        if value is not None and is_set and not is_local:
+        if value is not None and is_set and not is_local and FROM_PYTHON not in str(value):
             if name != "stop_sequences":  # one may look like a path
                 value = without_folders(value, rules.get("path", False))
             lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")

@@ -4,7 +4,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,16 +20,17 @@ from rlhf.flags.groups import LOGGED_ROLLOUTS, GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, first_line, notice, say
 from rlhf.model import Backbone
 from rlhf.pretrained.load import choose_device
-from rlhf.run import distributed, settings
-from rlhf.run.distributed import StopRequest, all_ranks_reach, on_main_rank
+from rlhf.run import active, ranks, settings
 from rlhf.run.folder import CannotSave
 from rlhf.run.guards import Guard
 from rlhf.run.log import Log
 from rlhf.run.metrics import mean_of, reward_summary
-from rlhf.run.rewards import check_reward
-from rlhf.run.rollouts import rollout_rows
+from rlhf.run.ranks import all_ranks_reach, on_main_rank
+from rlhf.run.rollout_log import rollout_rows
 from rlhf.run.sampler import Sample
 from rlhf.run.saving import Saver
+from rlhf.run.scoring import check_reward
+from rlhf.run.signals import StopRequest
 
 MAX_BAD_UPDATES = 10  # in a row
 DIVERGED = "were not finite. Lower --learning_rate, or try --torch_dtype float32."
@@ -45,33 +46,25 @@ class Step:
     seconds: dict[str, float] = field(default_factory=dict)  # of its parts
     scored: list[tuple[Any, dict[str, float]]] = field(default_factory=list)  # rewards, and parts
     group_size: int | None = None
+    stopped: bool = False  # by --max_step_kl
     ended: list[bool] = field(default_factory=list)
 
 
-def describe(model: Backbone, args: TrainingFlags, total_steps: int) -> str:
+def describe(model: Backbone, args: TrainingFlags, data: Data) -> str:
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     # Count 4-bit tensors twice, as `numel` counts their bytes.
     four_bit = [p for p in model.parameters() if type(p).__name__ == "Params4bit"]
     total = sum(p.numel() for p in [*model.parameters(), *four_bit])
     return (
-        f"trainable parameters: {trainable:,} of {total:,} ({trainable / total:.2%}); "
-        f"{total_steps} steps of {args.batch_size} on {world_size()} × "
-        f"{model.device.type}, in {str(model.dtype).removeprefix('torch.')}"
+        f"trainable parameters: {trainable:,} of {total:,} ({trainable / total:.2%}), "
+        f"on {world_size()} × {model.device.type}, in {str(model.dtype).removeprefix('torch.')}\n"
+        f"plan: {len(data.train)} examples, {data.epochs:.3g} epochs, {data.total_steps} steps of "
+        f"{args.batch_size}, at a learning rate of {args.learning_rate:g}"
     )
 
 
 def is_compiled(thing: Any) -> bool:
     return isinstance(thing, torch.nn.Module) and hasattr(thing, "_orig_mod")
-
-
-class Old:
-    """A method of an earlier release. `rlhf/compat/` defines it, and loads at its first use."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, run: Any, owner: type) -> Any:
-        return getattr(import_module("rlhf.compat.run").OldMethods, self.name).__get__(run, owner)
 
 
 class Run:
@@ -86,7 +79,7 @@ class Run:
         self.logger = Log(show) if rank() == 0 else None
         if isinstance(args, GenerativeFlags):
             check_reward(args)
-        distributed.join(choose_device(args))
+        ranks.join(choose_device(args))
         self.saver = Saver(args, data)
         self.guard = Guard(self.saver.kept, self.saver.names)
         if self.saver.resumes_from:
@@ -111,7 +104,7 @@ class Run:
                     f"run.keep needs the model to save. Give it in the first call.{hint}"
                 )
             self.saver.begin(self.model)
-            say(describe(self.model, self.args, self.total_steps))
+            say(describe(self.model, self.args, self.data))
             if self.saver.resumes_from:
                 say(f"resuming from {self.saver.resumes_from}")
         self.saver.add(things)
@@ -121,7 +114,7 @@ class Run:
         # Under --overwrite_output_dir, the old result stays until `log` has seen a step.
         if self.saver.resumes_from or not self.saver.holds_result:
             on_main_rank(lambda: self.saver.open_logs(self.logger))
-        self.args.active_run = self
+        active.set(self)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1. After SIGTERM or Ctrl-C it saves and exits.
@@ -171,6 +164,14 @@ class Run:
             self.save_after_error()
             raise UserError(f"{MAX_BAD_UPDATES} updates in a row {DIVERGED}")
 
+    def count_stopped(self, kl: float) -> None:
+        """Record that this step takes no more updates, as they have moved the policy by `kl`."""
+        self.current.stopped = True
+        notice(
+            f"step {self.step} stops updating: a token's KL from the policy that sampled it is "
+            f"{kl:.2g}, above --max_step_kl. If most steps do, lower --learning_rate."
+        )
+
     def lap(self, part: str) -> None:
         """Add to `time/PART` the seconds since the last lap, or since the step began."""
         name, seconds = f"time/{part}", self.current.seconds
@@ -187,6 +188,7 @@ class Run:
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
         row |= {f"reward/{name}": x for name, x in mean_of([p for _, p in now.scored]).items()}
         row |= now.seconds | {"skipped_steps": counts.skipped}
+        row |= {"stopped_early": 1} if now.stopped else {}
         row["step_time"] = time.perf_counter() - now.started
         scores = [score for score, _ in now.scored]
         row |= self.logger.signal_watch.see(scores, now.group_size, now.ended)
@@ -306,8 +308,8 @@ class Run:
         self.close()
         raise SystemExit(128 + signal_number)
 
-    def save_model(self) -> None:
-        """Write the final model, show what changed, and end the run."""
+    def save_model(self) -> Path:
+        """Write the final model, show what changed, and end the run. Returns the output folder."""
         counts = self.guard.counts
         of_all = f"of {counts.skipped + counts.updates} updates"
         try:
@@ -328,7 +330,7 @@ class Run:
                 on_main_rank(lambda: self.saver.final_model(steps))
                 on_main_rank(self.saver.folder.remove_rolling)
         finally:
-            self.args.active_run = None
+            active.set(None)
             self.stop_request.stop_listening()
         if self.logger:
             self.logger.summary()
@@ -339,19 +341,12 @@ class Run:
         done = "saved" if writes else "evaluated, and wrote the logs"
         say(f"\n{done} to {path}. To see what the run did:\npython -m {report}")
         self.close()
+        return path
 
     def close(self) -> None:
-        self.args.active_run = None
+        active.set(None)
         self.stop_request.stop_listening()
         if self.logger:
             self.logger.close()
         self.saver.folder.lock.release(force=True)
         gather(None)
-
-    def __getattr__(self, name: str) -> Any:
-        """Fields that old programs know, which now belong to the run's parts."""
-        return import_module("rlhf.compat.run").moved_field(self, name)
-
-    # Methods that only old programs call.
-    start, micro_batches, per_token, timed = Old(), Old(), Old(), Old()
-    open_folder, open_logs, begin, scalers, diverged = Old(), Old(), Old(), Old(), Old()

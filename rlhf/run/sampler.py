@@ -9,7 +9,7 @@ from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
 from rlhf.messages import progress
 from rlhf.model import Policy
-from rlhf.run.distributed import spread
+from rlhf.run.ranks import spread
 
 
 @dataclass

@@ -4,7 +4,6 @@ The run's result is saved as transformers saves it. Each other thing that is kep
 NAME-0.safetensors, and a sharded optimizer has one for each rank.
 """
 
-import sys
 import time
 import warnings
 from pathlib import Path
@@ -22,15 +21,16 @@ from rlhf.ddp import gather, rank, world_size
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
 from rlhf.messages import UserError, first_line, notice
 from rlhf.model import Backbone, Policy
-from rlhf.pretrained.policies import warn_if_untrained
+from rlhf.pretrained.policies import refuse_unlearnable
 from rlhf.pretrained.save import merged_model, restore_weights, save_model, stop_at
 from rlhf.pretrained.source import FORMAT, Source, write_json
+from rlhf.rollout import RewardScale
 from rlhf.run import settings
-from rlhf.run.distributed import gather_results, on_main_rank
 from rlhf.run.folder import Folder
 from rlhf.run.log import Log
 from rlhf.run.model_card import model_card
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
+from rlhf.run.ranks import gather_results, on_main_rank
 from rlhf.run.state import decode, encode, load_into, read_header, state_of, write_state
 
 
@@ -44,7 +44,9 @@ class Saver:
     def __init__(self, args: TrainingFlags, data: Data) -> None:
         """Claim the output folder, and find the checkpoint to resume from, if any."""
         self.args, self.data = args, data
-        args.output_dir = args.output_dir or gather(str(Folder.new(Path(sys.argv[0]).stem)))[0]
+        stem = (settings.script_of(args) or Path("run")).stem
+        # The one setting that is made late: named any earlier, another run could take the folder.
+        args.output_dir = args.output_dir or gather(str(Folder.new(stem)))[0]
         self.folder = Folder(Path(args.output_dir))
         self.holds_result, self.resumes_from, self.earlier = on_main_rank(self.open_folder)
         self.first_step = self.saved_step = self.earlier["step"] if self.resumes_from else 0
@@ -77,9 +79,8 @@ class Saver:
         self.identity = settings.identity(args, data) | {"models": models}
         if isinstance(model, Policy):  # the saved model must stop where its turn ends
             stop_at(model.net, data.end_ids)
-            warn_if_untrained(
-                model, data.tokenizer, data.end_id, data.train_store.report.answer_ids
-            )
+            if data.total_steps and not self.resumes_from:
+                refuse_unlearnable(model, data.tokenizer, data.train_store.report.answer_ids)
 
     def open_logs(self, log: Log | None) -> None:
         """On rank 0, and once: replace whatever the folder held with this run."""
@@ -130,7 +131,10 @@ class Saver:
     def usage(self) -> dict[str, Any]:
         """For `sample.py` and PPO, which must use a model in the way that it was trained."""
         names = ("stop_sequences", "top_k") if isinstance(self.args, SamplingFlags) else ()
-        return self.data.usage | {"sampling": {name: getattr(self.args, name) for name in names}}
+        sampling = {name: getattr(self.args, name) for name in names}
+        if betas := getattr(self.args, "decode_beta", None):  # ILQL's last is the one to use
+            sampling["decode_beta"] = betas[-1]
+        return self.data.usage | {"sampling": sampling}
 
     def is_overdue(self) -> bool:
         """Whether `--save_minutes` have passed since the last checkpoint, by rank 0's clock."""
@@ -177,9 +181,9 @@ class Saver:
                     self.restore_other(thing, files[0])
                 elif name in self.earlier.get("kept", ()):  # format 1 held attributes in state.json
                     vars(thing).update(self.earlier["kept"][name])
-                elif isinstance(thing, LRScheduler):  # the first release's scripts had no schedule
+                elif isinstance(thing, LRScheduler):  # older formats may have no schedule
                     advance(thing, self.first_step)
-                elif not isinstance(thing, GradScaler):  # and no scaler
+                elif not isinstance(thing, GradScaler | RewardScale):  # nor these
                     raise ValueError("it was not kept then")
             except (KeyError, ValueError, RuntimeError) as error:
                 raise UserError(

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from rlhf.data import Data
 from rlhf.ddp import world_size
 from rlhf.flags.groups import ScoringFlags, TrainingFlags
-from rlhf.flags.parser import declared
+from rlhf.flags.values import as_of, declared, recorded
 from rlhf.messages import UserError, notice
 from rlhf.pretrained.source import USAGE, Source, read_json
 from rlhf.run.folder import STATE, Folder, checksum
@@ -25,24 +25,30 @@ from rlhf.run.guards import few_values
 SAMPLING_GROUPS = ("SamplingFlags", "ScoringFlags")
 
 
+def script_of(args: TrainingFlags) -> Path | None:
+    """The file that declares the flags. A notebook has none."""
+    module = type(args).__module__
+    module = "__main__" if module == TrainingFlags.__module__ else module
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return Path(file) if file and Path(file).is_file() else None
+
+
 def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
     """What a resumed run is compared by, apart from its models: script, data and flags."""
-    module = type(args).__module__  # the script is the file that declares its flags
-    module = "__main__" if module.startswith("rlhf.") else module
-    file = getattr(sys.modules.get(module), "__file__", None)
-    script = Path(file) if file and Path(file).is_file() else None  # a notebook has none
+    script = script_of(args)
     code = {"the script": script}
     functions = args.reward_functions() if isinstance(args, ScoringFlags) else {}
     for name, spec in functions.items():
         which = f" {name}" if len(functions) > 1 else ""
-        code[f"the file of --reward_fn{which}"] = Path(spec.rpartition(":")[0])
+        if isinstance(spec, str):
+            code[f"the file of --reward_fn{which}"] = Path(spec.rpartition(":")[0])
     return {
         "kind": data.kind,
         "data": data.fingerprint,
         "total_steps": data.total_steps,
         "script": script.name if script else None,
         "code": {what: checksum(path) for what, path in code.items() if path},
-        "settings": {name: getattr(args, name) for name in declared(type(args))},
+        "settings": recorded(args),
     }
 
 
@@ -125,7 +131,7 @@ def earlier_run(
         earlier = read_json(checkpoint / STATE)
     elif folder.has_model():  # starting again is harmless only if it gives the same model
         stored = folder.read("args.json")
-        earlier = stored.get("run", {}) | {"settings": stored}
+        earlier = folder.read(USAGE) | stored.get("run", {}) | {"settings": stored}
     if earlier:
         check_unchanged(earlier, args, data, checkpoint or folder.path)
     if (steps := folder.read(USAGE).get("steps", 0)) > data.total_steps:
@@ -153,10 +159,9 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
         other_script = bool(stored["settings"].keys() - {*now["settings"], "run", "versions"})
     if stored.get("kind") != data.kind or other_script:
         raise UserError(f"{where} was not made by this script. Give another --output_dir.")
-    changes = []
+    changes, then = [], as_of(stored, type(args))
     for name, rules in deciding_flags(args, data).items():
-        new = getattr(args, name)
-        old = stored["settings"].get(name, new)  # a flag from a later release cannot have changed
+        old, new = then[name], now["settings"][name]
         if not same(old, new, rules.get("path", False)):
             changes.append(f"--{name} was {old} and is now {new}")
     if stored["data"] != data.fingerprint:
@@ -186,6 +191,9 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
 
 
 def resume_command(args: TrainingFlags) -> str:
+    script = script_of(args)
+    if not (script and same(str(script), sys.argv[0])):  # Python called `main`
+        return f"main(Args(..., output_dir={args.output_dir!r}, resume=True))"
     program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]  # the script, or -m NAME
     launcher = ["python"]
     if per_node := os.environ.get("LOCAL_WORLD_SIZE"):

@@ -134,28 +134,22 @@ def test_all_of_the_row_is_used(preview, case, kind, name, want):
     ("images_column", "answers", [],
      [ASKED % "<image>What colour is this door?" + "⟦Green.<|im_end|>⟧"],
      "1 with an unused part, first row 1 .*: the column images. .*--rename_columns images="),
-    ("margin", "reward_pairs", [], ["2+2?⟦ 4⟧", "2+2?⟦ 5⟧"], "the column margin"),
+    ("margin", "reward_pairs", [], [SUM + FOUR, SUM + FIVE], "the column margin"),
     ("template_kwargs", "prompts", [], [f"⟦{SUM}⟧"], "does not read enable_thinking"),
     ("openai_dpo", "prompts", [], [f"⟦{SUM}⟧"], "the column preferred_output"),
     ("swift_pair", "answers", [], [SUM + FOUR], "the column rejected_response"),
-    ("special_tags", "prompts", [], ["⟦2+2? ⟧"], "notice: .*--template_name model"),
-    ("special_tags", "prompts", ["--template_name", "model"], [f"⟦{ASKED % '2+2? '}⟧"], "used 1"),
+    ("special_tags", "prompts", ["--template_name", "none"], ["⟦2+2? ⟧"], "used 1"),
+    ("special_tags", "prompts", [], [f"⟦{ASKED % '2+2? '}⟧"], "used 1"),
     ("cut_loses_system", "prompts", ["--max_prompt_length", 55],
      [f"⟦<|im_start|>system: Answer in French.<|im_end|>{ASKED % 'ten Why?'}⟧"],
      "cut 1(?s:.*)notice: most rows are cut: 1 of 1 .*--max_prompt_length 55"),
-    ("polish_windows", "prompts", ["--encoding", "cp1250"], ["⟦Jak się masz?⟧", "⟦Gdzie usiąść?⟧"],
-     "read as cp1250: .*Dziękuję"),
+    ("polish_windows", "prompts", ["--encoding", "cp1250"],
+     [f"⟦{ASKED % text}⟧" for text in ("Jak się masz?", "Gdzie usiąść?")], "used 2"),
 ])
 def test_the_report_says_what_is_not(preview, case, kind, words, want, reported):
     examples, report = preview(case, kind, "plain", *words)
     assert examples == want and re.search(reported, report)
 # fmt: on
-
-
-def test_a_guessed_encoding_is_named_with_the_flag_that_corrects_it(preview):
-    for _ in ("first", "cached"):
-        report = preview("polish_windows", "answers", "plain")[1]
-        assert re.search(r"read as cp125\d: .*Dzi.kuj.*--encoding", report)
 
 
 def test_the_nulls_that_arrow_adds_are_not_trained(preview):
@@ -176,8 +170,9 @@ def test_the_nulls_that_arrow_adds_are_not_trained(preview):
     ],
 )
 def test_a_row_that_a_cut_would_spoil_is_skipped(flags, case, kind, length, reason):
+    bare = ["--template_name", "none"] * (case == "same_after_cut")
     with pytest.raises(UserError, match=f"1 skipped, first row 1 .*{reason}. Raise --max_length"):
-        load_data(flags(case, "thinks_and_calls", "--max_length", length), kind)
+        load_data(flags(case, "thinks_and_calls", "--max_length", length, *bare), kind)
 
 
 def test_sampling_stops_where_an_answer_or_a_call_ends(flags):

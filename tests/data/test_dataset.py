@@ -7,6 +7,7 @@ import pytest
 
 from rlhf.data import load_data, store
 from rlhf.data.prompts import prompt_encoder, prompt_from_turns
+from rlhf.data.settle import prompt_room
 from rlhf.flags import GenerativeFlags, parse
 from rlhf.messages import UserError
 from tests import tiny
@@ -147,8 +148,8 @@ def test_preview_and_report(load, tmp_path, capsys):
 def test_default_lengths_shrink_and_given_ones_are_refused(load, saved, tmp_path):
     words, model = ["--train_file", tiny.write(tmp_path / "a.jsonl", ROWS)], saved(n_positions=32)
     args = load(*words, model=model).args
-    assert (args.max_length, args.max_prompt_length, args.max_new_tokens) == (32, 16, 16)
-    assert load(*words, "--max_new_tokens", 24, model=model).args.max_prompt_length == 8
+    assert (args.max_length, prompt_room(args, 32), args.max_new_tokens) == (32, 16, 16)
+    assert prompt_room(load(*words, "--max_new_tokens", 24, model=model).args, 32) == 8
     for flags in (["--max_length", 33], ["--max_new_tokens", 20, "--max_prompt_length", 20]):
         with pytest.raises(UserError, match=f"{flags[0]} .* 32"):
             load(*words, *flags, model=model)
@@ -195,7 +196,7 @@ def test_text_files_need_no_optional_package(load, tmp_path, monkeypatch):
     path = tiny.write(tmp_path / "a.jsonl", ROWS)
     (tmp_path / "a.parquet").touch()
     load("--train_file", path)  # transformers looks for its own optional packages only once
-    for package in ("datasets", "pyarrow", "chardet"):
+    for package in ("datasets", "pyarrow"):
         monkeypatch.setitem(sys.modules, package, None)
     assert len(load("--train_file", path, "--max_length", 99).train) == 7
     with pytest.raises(UserError, match="someone/rows.*pip install datasets"):
@@ -238,7 +239,7 @@ def test_template_kwargs_come_from_the_row_the_flag_or_the_saved_model(load, tmp
     data = load(*words, '{"enable_thinking": false}', kind="prompts", model=model)
     assert [p.text.endswith("<think></think>") for p in data.eval_prompts] == [True, False]
 
-    (tmp_path / "model/rlhf.json").write_text(json.dumps(data.card), encoding="utf-8")
+    (tmp_path / "model/rlhf.json").write_text(json.dumps(data.usage), encoding="utf-8")
     encoder = prompt_encoder(parse(GenerativeFlags, ["--model_name", model, "--train_file", path]))
     assert prompt_from_turns(chat("a"), encoder).ids == data.eval_prompts[0].ids
     for wrong in ("enable_thinking=false", "[1]"):

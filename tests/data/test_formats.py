@@ -2,7 +2,6 @@ import csv
 import gzip
 import io
 import json
-import re
 
 import pytest
 
@@ -29,12 +28,12 @@ def table(delimiter=",", header=("prompt", "completion", "reward"), point="."):
     return text.getvalue()
 
 
-def read(path):
-    return [row for _, row in from_files(str(path), Columns({}).is_known).read()]
+def read(path, encoding=None):
+    return [row for _, row in from_files(str(path), Columns({}).is_known, encoding=encoding).read()]
 
 
-def meaning(path):
-    records = map(record, read(path))
+def meaning(path, encoding=None):
+    records = map(record, read(path, encoding))
     return [(r.turns[0]["content"], r.turns[1]["content"], reward_of(r, "reward")) for r in records]
 
 
@@ -61,9 +60,6 @@ FILES = {
 SAVES = {
     "utf-8": lambda text: text.encode(),
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -74,6 +70,16 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, name, save):
     path = tmp_path / (name + ".gz" * (save == "gzip"))
     path.write_bytes(SAVES[save](FILES[name]))
     assert meaning(path) == WANT
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", FILES)
+def test_another_encoding_is_read_if_it_is_named_and_never_misread(tmp_path, name, encoding):
+    (path := tmp_path / name).write_bytes(FILES[name].encode(encoding))
+    assert meaning(path, encoding) == WANT
+    if path.read_bytes() != FILES[name].encode():
+        with pytest.raises(UserError, match=f"cannot decode .*{name}.*--encoding"):
+            meaning(path)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
@@ -112,8 +118,12 @@ def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
         ("a.csv", b"prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("a.csv", b'prompt,answer\na,"b\nc,d\n', "line 2: a quoted cell"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
-        ("a.txt", "é ü\n".encode() + b"\xe9", "line 2: .*Save it as UTF-8"),
-        ("a.txt", "It’s fine.\nplain\n".encode() * 3 + b"caf\xe9\n", "line 7: .*Save it as UTF-8"),
+        ("a.txt", "plain\n".encode("utf-16-le"), "NUL.*--encoding"),
+        (
+            "a.txt",
+            "It’s fine.\nplain\n".encode() * 3 + b"caf\xe9\n",
+            "near .*caf.*Save it as UTF-8",
+        ),
         ("a.json.gz", gzip.compress(LINES.encode())[:-9], "whole"),
         ("a.parquet", b"not parquet", "cannot read"),
         ("a.xlsx", b"PK", "no known type"),
@@ -152,20 +162,18 @@ def test_an_enormous_row_is_refused(tmp_path, name, form):
         ("cp932", "こんにちは、今日の天気はどうですか。"),
     ],
 )
-def test_a_windows_code_page_is_read_and_named(tmp_path, capsys, encoding, text, padding):
+def test_a_windows_code_page_is_never_guessed(tmp_path, encoding, text, padding):
     (tmp_path / "a.txt").write_text("A line of plain ASCII text.\n" * padding + text, encoding)
-    assert read(tmp_path / "a.txt")[-1] == {"text": text}
-    assert re.search(
-        f"read as {encoding}: .*{re.escape(text[:20])}.*--encoding",
-        capsys.readouterr().err.replace("\\'", "'"),
-    )
+    assert read(tmp_path / "a.txt", encoding)[-1] == {"text": text}
+    with pytest.raises(UserError, match="cannot decode .*--encoding"):
+        read(tmp_path / "a.txt")
 
 
-def test_utf_8_is_never_read_as_anything_else(tmp_path, capsys):
-    text = "x" * (formats.CHUNK - 1) + "é Ã©"  # a character that spans two reads, and a look-alike
-    (tmp_path / "a.txt").write_text(text, "utf-8")
-    rows = from_files(str(tmp_path), Columns({}).is_known, encoding="cp1250").read()
-    assert [row for _, row in rows] == [{"text": text}] and not capsys.readouterr().err
+@pytest.mark.parametrize("encoding", [None, "UTF8"])
+def test_utf_8_may_have_a_bom_and_characters_that_span_reads(tmp_path, encoding):
+    text = "x" * (formats.CHUNK - 4) + "é Ã©"
+    (tmp_path / "a.txt").write_text(text, "utf-8-sig")
+    assert read(tmp_path / "a.txt", encoding) == [{"text": text}]
 
 
 @pytest.mark.parametrize("encoding", ["no-such", "ascii", "base64"])

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 from rlhf.data.prompts import prompt_encoder
-from rlhf.data.setup import fit_lengths
+from rlhf.data.settle import fit_lengths
 from rlhf.flags import GenerativeFlags, InferenceFlags, RolloutFlags
+from rlhf.messages import UserError
 
 
 @dataclass
@@ -14,13 +15,15 @@ class Edited(GenerativeFlags):
     max_prompt_length: int | None = 900
 
 
-@pytest.mark.parametrize("make", [Edited, lambda: GenerativeFlags(max_prompt_length=900)])
-def test_a_chosen_prompt_length(make, capsys):
-    fit_lengths(args := make(), 2048)
-    assert args.max_prompt_length == 900 and not capsys.readouterr().err
-    fit_lengths(args := make(), 800)
+def test_a_chosen_prompt_length(capsys):
+    for args in (Edited(), GenerativeFlags(max_prompt_length=900)):
+        fit_lengths(args, 2048)
+        assert args.max_prompt_length == 900 and not capsys.readouterr().err
+    fit_lengths(args := Edited(), 800)
     assert (args.max_length, args.max_prompt_length) == (800, 400)
     assert "--max_prompt_length goes from 900 to 400" in capsys.readouterr().err
+    with pytest.raises(UserError, match="900 does not fit"):  # as on a command line
+        fit_lengths(GenerativeFlags(max_prompt_length=900), 800)
 
 
 def test_our_own_default_leaves_half_for_the_answer():

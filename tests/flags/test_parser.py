@@ -5,7 +5,7 @@ import re
 import pytest
 
 import sample
-from rlhf.flags import flag, parse
+from rlhf.flags import parse
 from rlhf.flags.parser import ALWAYS_ON, TRL_FLAGS, declared
 from rlhf.messages import UserError
 from tests.running import ROOT, SCRIPTS, module_of
@@ -50,7 +50,7 @@ def test_spellings():
         ("ppo", "", "no reward"),
         ("ppo", "--reward_fn f --top_k 5", "distribution"),
         ("ppo", "--reward_fn f --temperature 0", "distribution"),
-        ("ppo", "--reward_fn f --batch_size 4 --mini_batch_size 8", "--mini_batch_size"),
+        ("ppo", "--reward_fn f --batch_size 4 --mini_batch_size 17", "--mini_batch_size"),
     ],
 )
 def test_bad_flags(script, line, message):
@@ -71,14 +71,15 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 
 def test_duration_and_batch(monkeypatch):
-    assert flags(BASE).max_steps == 2400 and flags(f"{BASE} --num_train_epochs 2").max_steps is None
+    assert flags(BASE).max_steps is None and flags(f"{BASE} --reward_fn f", "ppo").max_steps == 200
+    assert flags(f"{BASE} --reward_fn f --num_train_epochs 2", "ppo").max_steps is None
     assert flags(f"{BASE} --num_train_epochs 2 --max_steps 5").max_steps == 5
     monkeypatch.setenv("WORLD_SIZE", "3")
-    assert flags(f"{BASE} --gradient_accumulation_steps 2").batch_size == 4 * 2 * 3
+    assert flags(f"{BASE} --gradient_accumulation_steps 2").batch_size == 8 * 2 * 3
     assert flags(f"{BASE} --batch_size 5").batch_size == 5
     ppo = flags(f"{BASE} --reward_fn f", "ppo")
-    assert (ppo.batch_size, ppo.rollouts_per_update) == (24, 3)
-    assert flags(f"{BASE} --reward_fn f --batch_size 16", "ppo").rollouts_per_update == 2
+    assert (ppo.batch_size, ppo.rollouts_per_update) == (24, 24)
+    assert flags(f"{BASE} --reward_fn f --batch_size 16", "ppo").rollouts_per_update == 16
 
 
 def test_flags_override_a_config(tmp_path):
@@ -101,11 +102,11 @@ def test_flags_override_a_config(tmp_path):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_no_arguments_means_the_demo_and_help_shows_every_default(script, capsys):
+def test_no_arguments_means_the_demo_and_help_all_shows_every_default(script, capsys):
     assert flags("", script) == flags("--config demo", script)
     assert "running the demo" in capsys.readouterr().err
     with pytest.raises(SystemExit):
-        flags("--help", script)
+        flags("--help-all", script)
     text, names = capsys.readouterr().out, declared(module_of(script).Args)
     assert all(f"--{name} " in text for name in names) and text.count("(default:") == len(names)
 
@@ -155,10 +156,6 @@ def test_only_a_path_has_its_home_expanded(monkeypatch):
     assert (args.prompt, args.system, args.stop_sequences) == (text, text, [text])
     paths = (args.model_name_or_path, args.reward_fn, args.cache_dir)
     assert paths == ("/home/someone/model", "/home/someone/a.py:f", "/home/someone/c")
-
-
-def test_a_flag_that_an_old_program_calls_harmless_may_change():
-    assert flag(0, "", harmless=True).metadata["may_change"]
 
 
 def test_trls_flags_lead_to_real_ones_and_stand_in_the_manual():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.fast import cuda
-from rlhf.fast.attention import has_flash
+from rlhf.fast.gpu_packing import has_flash
 from rlhf.model import Reference
 from tests.test_model import EXAMPLES, policy_from
 

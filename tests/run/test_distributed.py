@@ -14,22 +14,22 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.batch import MIN_SHARED, Example, Sequence, collate
-from rlhf.ddp import split
-from rlhf.run import Run, distributed
+from rlhf.ddp import gather, split
+from rlhf.run import Run
+from rlhf.run import ranks as group
 from rlhf.run.optimizer import local_part
 from tests import running, tiny
 
 
 def assert_same_run(folder, other):
-    old = not (running.rollouts(folder) and running.rollouts(other))
-    rows, others = running.timeless(folder, old), running.timeless(other, old)
+    rows, others = running.timeless(folder), running.timeless(other)
     for row, want in zip(rows, others, strict=True):
         assert row == pytest.approx(want, rel=1e-4, abs=1e-4)
         for name in {"loss", "grad_norm"} & row.keys():
             assert abs(row[name] - want[name]) <= 1e-4 * max(1, abs(want[name]))
     assert running.read_log(folder, "samples") == running.read_log(other, "samples")
     logs = running.rollouts(folder), running.rollouts(other)
-    for row, want in zip(*logs, strict=True) if all(logs) else ():  # first-release scripts log none
+    for row, want in zip(*logs, strict=True) if any(logs) else ():
         assert (
             row["tokens"] == want["tokens"] and row["per_token"].keys() == want["per_token"].keys()
         )
@@ -54,7 +54,7 @@ def check_ranks_at_the_end():
 
     def save_model(run):
         everything = torch.cat([x.flatten() for x in run.model.state_dict().values()])
-        assert all(torch.equal(everything, other) for other in distributed.gather(everything))
+        assert all(torch.equal(everything, other) for other in gather(everything))
         states = local_part(run.saver.kept["optimizer"]).state.values()
         assert sum(reductions) == int(next(iter(states))["step"])
         save(run)
@@ -106,7 +106,7 @@ def test_ranks_that_seed_their_heads_differently_start_from_rank_0s(train, tmp_p
 
 
 def check_threads_after_leaving():
-    leave = distributed.leave
+    leave = group.leave
 
     def gloo_threads():
         names = [
@@ -119,7 +119,7 @@ def check_threads_after_leaving():
         leave()
         assert not gloo_threads()
 
-    distributed.leave = checked
+    group.leave = checked
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

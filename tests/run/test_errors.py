@@ -12,7 +12,6 @@ import torch
 from rlhf.messages import UserError
 from rlhf.run.state import decode, encode, load_into, state_of
 from tests import running, tiny
-from tests.running import FIRST_RELEASE
 
 REWARD = """import os
 from tests import tiny
@@ -33,15 +32,13 @@ def reward_that_fails(tmp_path, call):
 
 
 @pytest.mark.parametrize("script, call, finished", [("sft", 2, 3), ("ppo", 4, 2), ("ppo", 5, 3)])
-@pytest.mark.parametrize("old", [False, True])
-def test_finished_steps_survive_a_failing_reward(train, tmp_path, script, call, finished, old):
+def test_finished_steps_survive_a_failing_reward(train, tmp_path, script, call, finished):
     out, flags = tmp_path / "out", {"reward_fn": reward_that_fails(tmp_path, call)}
-    failing = FIRST_RELEASE / f"train_{script}.py" if old else script
     with pytest.raises(ConnectionError):
-        train(failing, out, **flags)
+        train(script, out, **flags)
     assert [path.name for path in out.glob("checkpoint-*")] == [f"checkpoint-{finished}"]
     assert (out / "config.json").exists() == (finished == 3)
-    running.assert_identical(train(script, out, resume=True, **flags), train(script, **flags), old)
+    running.assert_identical(train(script, out, resume=True, **flags), train(script, **flags))
 
 
 def test_a_reward_that_fails_on_one_rank_lets_all_save(argv, train, tmp_path):

@@ -16,15 +16,19 @@ from tests import running
 FIXTURES = running.ROOT / "tests/fixtures/format-1"
 RUNS = {script: {} for script in running.SCRIPTS} | {"ppo-lora": {"use_peft": True}}
 RUNS |= {"ppo_critic-2": {"use_peft": True, "lr_scheduler_type": "cosine"}}
+# From before string prompts went through a chat template, and groups were shuffled whole.
+RUNS |= {"grpo-chat": {"model_name_or_path": "chat-model", "train_file": "repeats.jsonl"}}
+RUNS |= {"sft-cut": {"train_file": "long_chats.jsonl", "max_length": 48, "template_name": "zephyr"}}
 
 
 def command(name, **flags):
-    """Relative paths, as the fixtures hold them."""
+    """The command that made it, with relative paths, as the fixtures hold them."""
     script = name.split("-")[0]
-    flags |= {"reward_fn": "reward.py:reward"} if "ppo" in script else {}
-    return script, running.command(
-        script, "model", "pairs.jsonl", name, max_steps=4, save_steps=2, **RUNS[name], **flags
-    )
+    if "ppo" in script or script == "grpo":
+        flags |= {"reward_fn": "reward.py:reward", "mini_batch_size": 2, "ppo_epochs": 2}
+    flags |= {"alpha": 0.3} if script == "ilql" else {}
+    flags |= {"max_steps": 4, "save_steps": 2} | RUNS[name]
+    return script, running.command(script, "model", "pairs.jsonl", name, defaults=True, **flags)
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +37,11 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy", dirs_exist_ok=True))
 
 
-@pytest.mark.parametrize("name, old", [(name, False) for name in RUNS] + [("ppo", True)])
-def test_a_checkpoint_resumes(name, old, capsys):
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("bare", [False, True], ids=["its command", "only --resume"])
+def test_a_checkpoint_resumes(name, bare, capsys):
     want, (script, words) = running.steps(name), command(name, resume=True)
-    running.call(running.FIRST_RELEASE / f"train_{script}.py" if old else script, words)
+    running.call(script, ["--output_dir", name, "--resume"] if bare else words)
     assert f"resuming from {name}/checkpoint-2" in capsys.readouterr().out
     for row, expected in zip(running.steps(name), want, strict=True):
         for key in {

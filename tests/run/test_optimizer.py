@@ -50,8 +50,7 @@ def assert_trains_as_plain(train, tmp_path, script, model, make_optimizer, limit
 
 
 @pytest.mark.parametrize("limit", [0, 0.5])
-@pytest.mark.parametrize("script", ["sft", running.FIRST_RELEASE / "train_sft.py"], ids=str)
-def test_steps_match_plain_clipping_and_adamw(train, saved, tmp_path, script, limit):
+def test_steps_match_plain_clipping_and_adamw(train, saved, tmp_path, limit):
     def adamw(net):
         groups = [
             {"params": [p for p in net.parameters() if p.ndim == n], "weight_decay": decay}
@@ -59,7 +58,8 @@ def test_steps_match_plain_clipping_and_adamw(train, saved, tmp_path, script, li
         ]
         return torch.optim.AdamW(groups, 1e-3, (0.9, 0.95))
 
-    assert_trains_as_plain(train, tmp_path, script, saved("llama"), adamw, limit, weight_decay=0.5)
+    flags = {"weight_decay": 0.5, "adam_beta2": 0.95}
+    assert_trains_as_plain(train, tmp_path, "sft", saved("llama"), adamw, limit, **flags)
 
 
 def test_small_steps_add_up_in_bf16_mode(train, saved, tmp_path):
@@ -87,12 +87,8 @@ def test_a_series_of_bad_updates_stops_the_run_and_none_reaches_the_weights(trai
         assert torch.equal(kept[name], want)
 
 
-@pytest.mark.parametrize("old", [False, True])
-def test_a_run_of_mostly_bad_updates_fails(train, tmp_path, old):
+def test_a_run_of_mostly_bad_updates_fails(train, tmp_path):
     script, edit = "sft", nan_in("range(2, 9)")
-    if old:
-        script = running.FIRST_RELEASE / "train_sft.py"
-        edit = ("loss.backward()", "(loss * (1 if run.step == 1 else torch.nan)).backward()")
     with pytest.raises(UserError, match="7 of 8 updates were not finite"):
         train(running.edited(script, tmp_path, edit), tmp_path / "out", max_steps=8)
     assert not (tmp_path / "out/config.json").exists()
@@ -140,7 +136,8 @@ def test_ranks_overflow_float16_together(train, tmp_path):
 
 def test_float16_without_a_scaler_is_refused(train, tmp_path):
     unkept = running.edited("sft", tmp_path, (", scaler=scaler", ""))
-    for script in (unkept, running.FIRST_RELEASE / "train_sft.py"):
+    undeclared = running.edited("sft", tmp_path, ("has_grad_scaler = True", ""))
+    for script in (unkept, undeclared):
         with pytest.raises(UserError, match="underflow.*GradScaler"):
             train(script, torch_dtype="float16")
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError
-from rlhf.run.rollouts import SignalWatch, token_pieces
+from rlhf.run.rollout_log import SignalWatch, token_pieces
 from tests import running, tiny
 from tests.scripts.test_examples import record
 
@@ -33,12 +33,12 @@ def test_pieces_join_up_to_the_text_with_no_broken_character(make, space):
     for _ in range(50):
         text = "b" + "".join(rng.choices("ab  é猫🙂\n", k=rng.randint(0, 12)))
         ids = tokenizer.encode(text.replace(" ", space))
-        pieces = token_pieces(tokenizer, ids)
+        pieces = token_pieces(tokenizer, [], ids)
         assert len(pieces) == len(ids) and "".join(pieces) == text
     ids = tokenizer.encode("b猫")
-    assert token_pieces(tokenizer, ids) == ["b", "", "", "猫"]
-    assert token_pieces(tokenizer, ids[:2]) == ["b", "\ufffd"]  # cut off in a character
-    assert token_pieces(tokenizer, ids[:2] + ids[:1]) == ["b", "\ufffd", "b"]
+    assert token_pieces(tokenizer, [], ids) == ["b", "", "", "猫"]
+    assert token_pieces(tokenizer, [], ids[:2]) == ["b", "\ufffd"]  # cut off in a character
+    assert token_pieces(tokenizer, [], ids[:2] + ids[:1]) == ["b", "\ufffd", "b"]
 
 
 def logp_under(folder, sample):

@@ -13,7 +13,7 @@ import torch
 
 from rlhf.messages import UserError
 from rlhf.run import state
-from rlhf.run.distributed import StopRequest
+from rlhf.run.signals import StopRequest
 from tests import running, stress, tiny
 
 ALWAYS = 1e-9  # minutes

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlhf.attention import Packing
-from rlhf.fast.attention import packing_for
+from rlhf.fast.gpu_packing import packing_for
 
 
 class CompiledPacking:

@@ -1,12 +1,10 @@
-"""Joining and leaving the other ranks, and the failures and signals that must reach them all."""
+"""Joining and leaving the other ranks, and the failures that must reach them all."""
 
 import gc
 import os
-import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,9 +13,6 @@ import torch.distributed as dist
 
 from rlhf import UserError
 from rlhf.ddp import gather, rank, world_size
-from rlhf.ddp import micro_batches as micro_batches  # old programs import these three from here
-from rlhf.ddp import per_token as per_token
-from rlhf.ddp import prepare_for_ddp as prepare_for_ddp
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
@@ -82,53 +77,3 @@ def spread(work: Callable[[range], list[T]], count: int) -> list[T]:
     return [
         result for share in gather_results(lambda: work(own) if own else []) for result in share
     ]
-
-
-class Stopped(UserError):
-    """A signal, whose number is the argument, has cut a step short."""
-
-
-class StopRequest:
-    """A signal, remembered until the step is over."""
-
-    def __init__(self) -> None:
-        self.received = 0  # the signal's number
-        self.interrupts = False
-        self.previous: dict[Any, Any] = {}
-
-    def listen(self) -> None:
-        # A closed terminal's and SLURM's, unless Windows lacks them or nohup has them ignored.
-        others = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
-        others = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
-        for number in (signal.SIGINT, signal.SIGTERM, *others):
-            self.previous[number] = signal.signal(number, self.receive)
-
-    def receive(self, number: int, frame: Any) -> None:
-        again = self.received == number == signal.SIGINT  # a second Ctrl-C does not wait
-        self.received = number
-        if again or self.interrupts:
-            raise KeyboardInterrupt  # which a user's `except Exception` lets through
-
-    @contextmanager
-    def interrupting(self) -> Iterator[None]:
-        """A signal that comes before this block or in it ends it at once, with `Stopped`."""
-        try:
-            self.interrupts = True
-            if self.received:
-                raise Stopped(self.received)
-            yield
-        except KeyboardInterrupt:
-            if not self.received:
-                raise
-        finally:
-            self.interrupts = False
-        if self.received:  # even if the block caught the interrupt, and went on
-            raise Stopped(self.received)
-
-    def on_any_rank(self) -> int:
-        return max(gather(self.received))
-
-    def stop_listening(self) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
-        self.previous = {}

@@ -1,6 +1,7 @@
 """The rows of rollouts.jsonl, and the notice that a run's rewards teach it nothing."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
@@ -9,30 +10,24 @@ from torch import Tensor
 from rlhf.batch import Example, common_prefix
 from rlhf.messages import UserError, notice
 from rlhf.run.sampler import Sample
+from rlhf.text import BROKEN, added_text
 
 FLAT_STEPS = 3  # in a row, before the notice
 LONGEST_COLUMN = 2000  # characters
 
 
-def token_pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Each token's text. A character that spans tokens goes to the last of them.
-
-    A token is decoded behind the one before it, since alone it could lose its leading space.
-    """
-
-    def decode(start: int, end: int) -> str:
-        return tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
-
-    before = tokenizer.encode("a", add_special_tokens=False)
-    ids, pieces, start = before + ids, list[str](), 0
+def token_pieces(tokenizer: Any, before: list[int], ids: list[int]) -> list[str]:
+    """Each token's text. A character that spans tokens goes to the last of them."""
+    pieces: list[str] = []
     for end in range(1, len(ids) + 1):
-        text, done = decode(start, end), len(pieces)
-        if text.endswith("\ufffd") and end < len(ids):  # the next token may complete a character
+        start = len(pieces)
+        decode = partial(added_text, tokenizer, before + ids[:start], special=True)
+        text = decode(ids[start:end])
+        if text.endswith(BROKEN) and end < len(ids):  # the next token may complete a character
             continue
-        cuts = [common_prefix(decode(start, i), text) for i in range(done, end)] + [len(text)]
+        cuts = [common_prefix(decode(ids[start:i]), text) for i in range(start, end)] + [len(text)]
         pieces += [text[a:b] for a, b in pairwise(accumulate(cuts, max))]
-        start = done
-    return pieces[len(before) :]
+    return pieces
 
 
 def brief(column: Any) -> Any:
@@ -66,7 +61,7 @@ def rollout_rows(
     for i in sorted(i for indices in chosen.values() for i in indices[:limit]):
         sample, score, example = samples[i], scores[i], examples[i]
         [sequence] = example.sequences
-        start = sequence.is_answer.index(True)
+        start = sequence.prompt_length
         prompt, completion = sample.prompt.text, sample.completion.text
         if start < len(sample.prompt.ids):  # the rollout began at an earlier turn
             prompt = tokenizer.decode(sequence.ids[:start], skip_special_tokens=True)
@@ -80,7 +75,8 @@ def rollout_rows(
         row |= {"kl": parts["kl"][i].sum().item()} if "kl" in parts else {}
         row["ended"] = sample.completion.ended
         row["columns"] = {name: brief(x) for name, x in sample.prompt.columns.items()}
-        row |= {"tokens": token_pieces(tokenizer, sequence.ids[start:]), "per_token": values}
+        row["tokens"] = token_pieces(tokenizer, sequence.ids[:start], sequence.ids[start:])
+        row["per_token"] = values
         rows.append(row)
     return rows
 
@@ -100,8 +96,8 @@ class SignalWatch:
         if (share := metrics.get("env/cut_off", 0)) > 0.5 and not self.said_cut_off:
             self.said_cut_off = True
             notice(
-                f"{share:.0%} of a step's answers were cut off before they ended. Unless that is "
-                "meant, raise --max_new_tokens, or teach brevity with --missing_eos_penalty."
+                f"{share:.0%} of a step's answers were cut off before they ended. If they should "
+                "be that long, raise --max_new_tokens."
             )
         if not scores or None in scores:
             self.flat_steps = 0

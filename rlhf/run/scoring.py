@@ -1,13 +1,8 @@
 """The reward that the flags name: functions, a classifier or their sum, divided over the ranks."""
 
-import asyncio
 import copy
-import functools
 import inspect
-import re
-import threading
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,21 +14,20 @@ from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.setup import make_encoder
 from rlhf.data.sources import load_function
 from rlhf.flags.groups import MODEL_PART, GenerativeFlags, InferenceFlags
-from rlhf.generate import Completion, added_text, answer_text, trim_at_stop
+from rlhf.generate import Completion
 from rlhf.messages import UserError, notice, progress
 from rlhf.pretrained import load_reward_model
 from rlhf.pretrained.source import Source, position_limit
-from rlhf.reward import call_reward_fn, label_score
-from rlhf.run.distributed import Stopped, spread
+from rlhf.reward import label_score
+from rlhf.run import active
+from rlhf.run.ranks import spread
+from rlhf.run.reward_functions import Scorer, function_scorer
 from rlhf.run.sampler import Sample
+from rlhf.run.signals import Stopped
+from rlhf.text import added_text, answer_text, trim_at_stop
 
-Scorer = Callable[[list[Prompt], list[str]], list[float]]
 RewardArgs = GenerativeFlags | InferenceFlags
 RAW = "raw_completions"
-NOT_MESSAGES = (
-    "`prompts` and `completions` are lists of strings here, not of messages as in TRL. Use "
-    'completion for completion[0]["content"], and a parameter `messages` for the conversations.'
-)
 
 
 class Score(float):
@@ -85,7 +79,7 @@ class Reward:
         A signal does the same. Scoring might hang, or a checker that Ctrl-C has killed might give
         a false 0, so the step is dropped and not finished.
         """
-        run = self.args.active_run
+        run = active.get()
 
         def work(own: range) -> list[float]:
             share = [samples[i] for i in own]
@@ -120,8 +114,9 @@ class Reward:
         stops, ids = self.args.stop_sequences, completion.ids
         facts |= {"completion_ids": list(ids), "ended": completion.ended}
         if self.wants_raw:
-            ended_by_token = completion.ended and not answer_text(self.tokenizer, ids, stops)[1]
-            raw = added_text(self.tokenizer, ids[:-1] if ended_by_token else ids, special=True)
+            _, stopped = answer_text(self.tokenizer, prompt.ids, ids, stops)
+            written = ids[:-1] if completion.ended and not stopped else ids  # less the end token
+            raw = added_text(self.tokenizer, prompt.ids, written, special=True)
             facts[RAW] = trim_at_stop(raw, stops)
         return replace(prompt, on_request=facts)
 
@@ -152,52 +147,6 @@ def weighted_sum(scorers: dict[str, Scorer], weights: dict[str, float]) -> Score
                 )
             scores.append(Score.of(sum(weights[name] * x for name, x in parts.items()), parts))
         return scores
-
-    return score
-
-
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as a client's connections belong to the loop that opened them."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:  # a task's sys.exit stops the loop, and must still reach whoever awaits it
-            with suppress(SystemExit):
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
-
-
-def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
-    named = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = function(*args, **kwargs)
-            if inspect.iscoroutine(result):
-                return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
-            return result
-        except SystemExit as error:  # which could end the run as a success, with nothing saved
-            called = f"a reward function called sys.exit({error.code!r})"
-            raise UserError(f"{called}. Let it return scores, or raise an error.") from error
-        except (TypeError, AttributeError) as error:
-            if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
-                notice(NOT_MESSAGES)
-            raise
-
-    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
-        rows = []
-        for prompt in prompts:
-            asked = {name: x for name, x in prompt.on_request.items() if name in named}
-            # A column of the data wins, unless it is the conversation that the prompt came from.
-            rows.append(prompt.own_columns | asked | prompt.columns)
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        texts = [prompt.text for prompt in prompts]
-        return call_reward_fn(call, texts, completions, columns, may_abstain=may_abstain)
 
     return score
 
@@ -238,8 +187,9 @@ def classifier_scorer(args: RewardArgs, name: str, resident: bool) -> Scorer:
         raise UserError(f"{name} has no chat template. Choose another --reward_input.")
     limit = min(position_limit(config, tokenizer), tokenizer.model_max_length)
     options = usage.get("chat_template_kwargs")
-    reader = RewardEncoder(make_encoder(tokenizer, "auto", None, limit, limit // 2, options), form)
-    model = load_reward_model(args, source, tokenizer, form, limit)
+    encoder = make_encoder(tokenizer, "auto", None, limit, limit // 2, options, args.template_date)
+    reader = RewardEncoder(encoder, form)
+    model = load_reward_model(args, source, tokenizer, form)
     label, device = find_label(model.net.config, args.reward_label), model.device
     idle_device = device if resident or args.load_in_8bit or args.load_in_4bit else "cpu"
     model.to(idle_device)

@@ -1,0 +1,165 @@
+"""Check and complete a dataclass of flags, whether a command line or a call has filled it."""
+
+import dataclasses
+import inspect
+import json
+import math
+import operator
+import os
+import re
+import typing
+from collections.abc import Sized
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlhf.flags.groups import Flags, function_name
+from rlhf.messages import UserError
+
+PACKAGE = Path(__file__).parent.parent
+PATH_NAMES = ("_path", "_file", "_dir", "_folder", "dataset_name")  # how such flags' names end
+BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+ALTERNATIVES = {  # a flag that is given leaves no place for these, from a config or a checkpoint
+    "num_train_epochs": ["max_steps"],
+    "per_device_train_batch_size": ["batch_size"],
+    "num_mini_batches": ["mini_batch_size"],
+    "train_file": ["dataset_name"],
+    "dataset_name": ["train_file"],
+}
+NEVER_INHERITED = {"output_dir", "resume", "overwrite_output_dir", "preview", "trust_remote_code"}
+FROM_PYTHON = "<from Python: "  # how a record names rows or a function, which it cannot hold
+
+
+def declared(cls: type) -> dict[str, tuple[type, dict[str, Any]]]:
+    """Each flag's group and rules, from the class that first declared it."""
+    found: dict[str, tuple[type, dict[str, Any]]] = {}
+    for base in reversed(cls.__mro__):
+        for name in inspect.get_annotations(base):
+            if name not in ("given", "_") and dataclasses.is_dataclass(base):
+                rules = dict(base.__dataclass_fields__[name].metadata)
+                group, inherited = found.get(name, (base, {}))
+                found[name] = (group, inherited | rules)
+    return found
+
+
+def kind_of(hint: Any) -> Any:
+    """X, from list[X], X | None or X."""
+    return (typing.get_args(hint) or [hint])[0]
+
+
+def convert(kind: type, rules: dict[str, Any], text: str) -> Any:
+    """A flag's value, or a ValueError that says what it takes."""
+    if kind is bool:
+        if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+            raise ValueError(f"takes true or false, not {text!r}")
+        return text.lower() in ("true", "1", "yes")
+    try:
+        value = kind(text)
+    except ValueError:
+        expected = "a whole number" if kind is int else "a number"
+        raise ValueError(f"takes {expected}, not {text!r}") from None
+    if kind is float and not math.isfinite(value):
+        raise ValueError(f"must be finite, not {text}")
+    if value not in rules.get("choices", [value]):
+        raise ValueError(f"takes {', '.join(map(str, rules['choices']))}, not {text!r}")
+    for rule, holds in BOUNDS.items():
+        if rule in rules and not holds(value, rules[rule]):
+            raise ValueError(f"must be {rule.replace('_', ' ')} {rules[rule]}, not {text}")
+    return value
+
+
+def find_path(spec: str) -> str:
+    """Expand ~. In an install, paths into recipes/ and examples/ lead to the bundled ones."""
+    file = spec.rsplit(":", 1)[0]
+    if file.startswith(("recipes/", "examples/")) and not os.path.exists(file):
+        for root in (PACKAGE, PACKAGE.parent):  # the second is a checkout's
+            if (root / file).is_file():
+                return str(root / spec)
+    return os.path.expanduser(spec)
+
+
+def as_typed(name: str, value: Any, hint: Any, rules: dict[str, Any]) -> Any:
+    """The value that a command line would give. Rows and functions stay as they are."""
+    kind, takes_list = kind_of(hint), typing.get_origin(hint) is list
+    if value is None or callable(value) or kind not in (bool, int, float, str):
+        return value
+    if name.endswith("_file") and isinstance(value, Sized) and not isinstance(value, str):
+        return value
+    several = isinstance(value, list | tuple) and (takes_list or rules.get("repeatable"))
+    items = list(value) if several else [value]
+    if rules.get("commas"):
+        items = [part.strip() for part in ",".join(map(str, items)).split(",") if part.strip()]
+    try:
+        items = [x if callable(x) else convert(kind, rules, str(x)) for x in items]
+    except ValueError as error:
+        raise UserError(f"--{name} {error}.") from None
+    if rules.get("path") or rules.get("model") or name.endswith(PATH_NAMES):
+        items = [find_path(x) if isinstance(x, str) else x for x in items]
+    return items if takes_list or len(items) != 1 else items[0]
+
+
+def recorded(args: Flags) -> dict[str, Any]:
+    """Every flag, as JSON can hold it."""
+
+    def plain(name: str, value: Any) -> Any:
+        if callable(value):
+            return f"{FROM_PYTHON}{function_name(value)}>"
+        if name.endswith("_file") and not isinstance(value, str | None):
+            return f"{FROM_PYTHON}rows>"
+        return [plain(name, x) for x in value] if isinstance(value, list) else value
+
+    return {name: plain(name, getattr(args, name)) for name in declared(type(args))}
+
+
+def as_of(record: dict[str, Any], cls: type) -> dict[str, Any]:
+    """A run's recorded settings, with the values that flags added since then stood at."""
+    # Until it was a flag, the version of the data's rules was that of the format.
+    defaults, stored = cls(), {"data_version": record.get("format", 1)} | record["settings"]
+    return {
+        name: stored.get(name, rules.get("before", getattr(defaults, name)))
+        for name, (_, rules) in declared(cls).items()
+    }
+
+
+def stored_record(folder: Path) -> dict[str, Any]:
+    """That of the newest checkpoint, or else of a finished run. The run reports any damage."""
+    checkpoints = [p for p in folder.glob("checkpoint-*") if re.fullmatch(r"\D+\d+", p.name)]
+    checkpoints.sort(key=lambda path: int(path.name.rpartition("-")[2]), reverse=True)
+    for checkpoint in checkpoints:
+        with suppress(OSError, ValueError):
+            return json.loads((checkpoint / "state.json").read_bytes())
+    with suppress(OSError, ValueError):
+        usage = json.loads((folder / "rlhf.json").read_bytes())
+        return usage | {"settings": json.loads((folder / "args.json").read_bytes())}
+    return {}
+
+
+def inherit(args: Any) -> None:
+    """A resumed run takes from its checkpoint every setting that it is not given."""
+    record = stored_record(Path(args.output_dir))
+    stored = record.get("settings")
+    if not stored or stored.keys() - {*declared(type(args)), "script", "run", "versions"}:
+        return  # another script has made it, which the run will say
+    displaced = {other for name in args.given for other in ALTERNATIVES.get(name, [])}
+    for name, value in as_of(record, type(args)).items():
+        if name not in args.given | displaced | NEVER_INHERITED and FROM_PYTHON not in str(value):
+            setattr(args, name, value)
+
+
+def complete(args: Flags) -> None:
+    """Check the given flags, and fill in all that follows without the model. It acts only once."""
+    if args.is_complete:
+        return
+    hints, defaults = typing.get_type_hints(type(args)), type(args)()
+    for name, (_, rules) in declared(type(args)).items():
+        if (value := getattr(args, name)) != getattr(defaults, name):
+            setattr(args, name, as_typed(name, value, hints[name], rules))
+    if getattr(args, "resume", False) and getattr(args, "output_dir", ""):
+        inherit(args)
+    args.check()
+    args.is_complete = True

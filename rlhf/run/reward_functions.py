@@ -1,0 +1,100 @@
+"""Calling a user's reward function, and checking what it returns."""
+
+import asyncio
+import functools
+import inspect
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from typing import Any
+
+from rlhf.data import Prompt
+from rlhf.messages import UserError, notice
+
+Scorer = Callable[[list[Prompt], list[str]], list[float]]
+NOT_MESSAGES = (
+    "`prompts` and `completions` are lists of strings here, not of messages as in TRL. Use "
+    'completion for completion[0]["content"], and a parameter `messages` for the conversations.'
+)
+
+
+def call_reward_fn(
+    fn: Callable[..., Any],
+    prompts: list[str],
+    completions: list[str],
+    columns: dict[str, list],
+    *,
+    may_abstain: bool = False,  # whether None may stand for a score, as another reward will judge
+) -> list[Any]:
+    """Call a user's function with the arguments that it names, and check what it returns."""
+    signature, given = inspect.signature(fn), {"prompts": prompts, "completions": completions}
+    called = f"the reward function {getattr(fn, '__name__', type(fn).__name__)}"
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    given = {k: x for k, x in (columns | given).items() if takes_all or k in signature.parameters}
+    try:
+        call = signature.bind(**given)
+    except TypeError as error:
+        raise UserError(
+            f"cannot call {called}: {error}. Write it as "
+            "fn(prompts, completions, **columns), and name only columns that the rows have."
+        ) from None
+    result = fn(*call.args, **call.kwargs)
+    ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
+    try:
+        scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []
+    except (TypeError, ValueError):
+        scores = []
+    if len(scores) != len(prompts) or not all(x is None or math.isfinite(x) for x in scores):
+        raise UserError(
+            f"{called} returned {result!r:.200} for {len(prompts)} completions. It must return a "
+            "list with one finite number for each, or None for those that another reward judges."
+        )
+    return scores
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a client's connections belong to the loop that opened them."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:  # a task's sys.exit stops the loop, and must still reach whoever awaits it
+            with suppress(SystemExit):
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
+def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
+    named = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+            if inspect.iscoroutine(result):
+                return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
+            return result
+        except SystemExit as error:  # which could end the run as a success, with nothing saved
+            called = f"a reward function called sys.exit({error.code!r})"
+            raise UserError(f"{called}. Let it return scores, or raise an error.") from error
+        except (TypeError, AttributeError) as error:
+            if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
+                notice(NOT_MESSAGES)
+            raise
+
+    def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
+        rows = []
+        for prompt in prompts:
+            asked = {name: x for name, x in prompt.on_request.items() if name in named}
+            # A column of the data wins, unless it is the conversation that the prompt came from.
+            rows.append(prompt.own_columns | asked | prompt.columns)
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        texts = [prompt.text for prompt in prompts]
+        return call_reward_fn(call, texts, completions, columns, may_abstain=may_abstain)
+
+    return score
