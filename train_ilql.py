@@ -10,9 +10,9 @@ Heads on the language model learn what each next token is worth. With u = Q̄(s,
     loss   = mean over answer tokens of L_q + L_v + cql_scale·L_cql + awac_scale·L_awac
 
 Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
-high reward by log π + decode_beta·(Q̄ − V). As in trlx, whose HH example gives the defaults, one
-backbone carries the policy and all the heads; the paper has a model for each. λ and
---shared_q_head are our own. A small log needs both, and recipes/ilql_starter.toml sets them.
+high reward by log π + decode_beta·(Q̄ − V). As in trlx, one backbone carries the policy and all the
+heads; the paper has a model for each. λ and --shared_q_head are our own, and a small log needs
+both. recipes/ilql_hh.toml has trlx's settings, with neither.
 
     python train_ilql.py                # the demo
     torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
@@ -21,6 +21,7 @@ backbone carries the policy and all the heads; the paper has a model for each. �
 import math
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,35 +48,37 @@ from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 class Args(GenerativeFlags):
     """ILQL"""
 
-    tau: float = flag(0.6, "the expectile; nearer 1, V nears the best action's Q", above=0, below=1)
-    gamma: float = flag(0.99, "the discount", at_least=0, at_most=1)
-    cql_scale: float = flag(0.1, "the weight of L_cql", at_least=0)
+    tau: float = flag(0.7, "the expectile; nearer 1, V nears the best action's Q", above=0, below=1)
+    gamma: float = flag(1.0, "the discount", at_least=0, at_most=1)
+    cql_scale: float = flag(0.0, "the weight of L_cql", at_least=0)
     awac_scale: float = flag(1.0, "the weight of L_awac", at_least=0)
     beta: float = flag(0.0, "how strongly L_awac favours advantaged tokens")
-    alpha: float = flag(1e-4, "how far a sync moves the targets", above=0, at_most=1)
+    alpha: float = flag(1.0, "how far a sync moves the targets", above=0, at_most=1)
     steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
-    two_qs: bool = flag(True, "false: one Q head")
-    decode_beta: list[float] = flag([1.0, 4.0], "steering strengths to evaluate", may_change=True)
+    two_qs: bool = flag(False, "two Q heads, which resist over-estimation")
+    decode_beta: list[float] = flag(
+        [0.0, 6.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
+    )
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
-    lam: float = flag(0.0, "λ: how far Q's target looks past the next token", at_least=0, at_most=1)
-    shared_q_head: bool = flag(False, "Q reads the model's embeddings, not a table of its own")
-    head_width: int | None = flag(None, "of the heads; if unset, twice the model's", at_least=1)
-    freeze_model: bool = flag(False, "train only the heads: the model writes like the log")
+    lam: float = flag(0.98, "λ: how far Q's target looks ahead", at_least=0, at_most=1, before=0.0)
+    shared_q_head: bool = flag(True, "false: Q is a table, with a row for each token", before=False)
+    head_width: int = flag(64, "of the heads; 0: twice the model's", at_least=0, before=0)
+    freeze_model: bool | None = flag(
+        None, "train only the heads; if unset, true unless a flag says what trains", before=False
+    )
 
-    per_device_train_batch_size: int = 2
-    max_steps: int | None = 20_000
-    learning_rate: float = 1e-6
-    adam_beta2: float = 0.95
-    weight_decay: float = 1e-6
-    eval_steps: int = 1000
-    save_steps: int = 10_000
-    max_new_tokens: int = 128
-    top_k: int = 20
+    per_device_train_batch_size: int = 16
+    num_train_epochs: float = 2.0
+    lr_scheduler_type: str = "linear"
     has_grad_scaler = True
 
     def check(self) -> None:
         super().check()
+        if self.freeze_model is None:  # imitating a log that the model wrote would only spend KL
+            self.freeze_model = not self.use_peft and self.num_layers_unfrozen < 0
         self.exclusive("freeze_model", "use_peft")
+        if self.freeze_model and self.learning_rate is None:
+            self.learning_rate = 2e-4  # the heads are small, whatever the model's size
 
 
 def loss_of(
@@ -101,7 +104,7 @@ def loss_of(
     )
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "rewarded")
     run = Run(args, data, show=("loss", "losses/loss_q", "losses/loss_awac"))
     policy = load_policy(args, data.tokenizer)
@@ -165,7 +168,7 @@ def main(args: Args) -> None:
             evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

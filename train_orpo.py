@@ -4,8 +4,8 @@
     d = log odds(a_w) − log odds(a_l)                 odds(a) = eᵃ / (1 − eᵃ)
     loss = NLL(chosen sequence) − β·mean over pairs of log σ(d)
 
-The defaults are those of the authors' UltraFeedback run, and as in their code the NLL covers the
-prompt too. Unlike it, we compare a conversation's last turn, and add no BOS that inference lacks.
+As in the authors' code, the NLL covers the prompt too. Unlike it, we compare a conversation's last
+turn, and add no BOS that inference lacks. recipes/orpo_ultrafeedback.toml has their settings.
 
     python train_orpo.py                # the demo
     torchrun --nproc_per_node 2 train_orpo.py --model_name_or_path MODEL --train_file PAIRS.jsonl
@@ -13,6 +13,7 @@ prompt too. Unlike it, we compare a conversation's last turn, and add no BOS tha
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,14 +38,11 @@ from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 class Args(GenerativeFlags):
     """ORPO"""
 
-    beta: float = flag(0.25, "the weight of the odds-ratio term (the paper's λ)", at_least=0)
+    beta: float = flag(1.0, "the weight of the odds-ratio term (the paper's λ)", at_least=0)
     nll_on_prompt: bool = flag(True, "false: the NLL covers only the chosen answer")
 
-    max_length: int | None = 2048
-    num_train_epochs: float = 5.0
-    learning_rate: float = 1.41e-5
-    lr_scheduler_type: str = "cosine"
-    gradient_checkpointing: bool = True
+    num_train_epochs: float = 2.0
+    lr_scheduler_type: str = "linear"
     has_grad_scaler = True
 
 
@@ -64,7 +62,7 @@ def loss_of(
     return orpo_loss(chosen_logp, a_w, a_l, n_tokens, n_pairs, beta=args.beta)
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "rewards/margins", "rewards/accuracies"))
     policy = load_policy(args, data.tokenizer)
@@ -109,7 +107,7 @@ def main(args: Args) -> None:
             evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

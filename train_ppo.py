@@ -8,8 +8,8 @@ Each step samples and scores a batch of rollouts, then makes several passes of u
     L_v  = ½·max((v − G)², (clip(v, v_old ± ε_v) − G)²)
     loss = mean over answer tokens of L_π + vf_coef·L_v
 
-π_ref is the policy as it began, and κ adapts to hold the KL from it near a target. The defaults
-are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
+π_ref is the policy as it began. Scores are standardised, so the reward's units do not matter. LoRA
+trains, and the result is merged. recipes/ppo_sharegpt.toml has MedicalGPT's settings, on TRL.
 
     python train_ppo.py                 # the demo
     torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\
@@ -19,6 +19,7 @@ are MedicalGPT's, on TRL. Unlike there, --max_steps counts steps, not rollouts.
 import math
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +37,15 @@ from rlhf.kl import AdaptiveKLController, FixedKLController, moved_too_far
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import add_heads, load_policy
-from rlhf.rollout import RolloutBuffer, gae, rollout_stats, token_rewards, whiten
+from rlhf.rollout import (
+    RewardScale,
+    RolloutBuffer,
+    gae,
+    rollout_stats,
+    token_rewards,
+    unfinished_penalty,
+    whiten,
+)
 from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.metrics import mean_of, mean_over_tokens, sampler_gap
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
@@ -46,27 +55,29 @@ from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 class Args(RolloutFlags):
     """PPO"""
 
-    ppo_epochs: int = flag(4, "passes over each step's rollouts", at_least=1)
+    ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     gamma: float = flag(1.0, "the discount", at_least=0, at_most=1)
-    lam: float = flag(0.95, "GAE's λ", at_least=0, at_most=1)
+    lam: float = flag(1.0, "GAE's λ", at_least=0, at_most=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
-    cliprange_value: float = flag(0.2, "ε_v, how far a value may usefully move", above=0)
-    vf_coef: float = flag(0.1, "the weight of the value loss", at_least=0)
+    cliprange_value: float = flag(2.0, "ε_v, how far a value may usefully move", above=0)
+    vf_coef: float = flag(0.01, "the weight of the value loss", at_least=0)
     ratio_threshold: float = flag(10.0, "skip an update whose mean ratio is higher", above=0)
-    init_kl_coef: float = flag(0.2, "κ at the start", at_least=0)
-    adap_kl_ctrl: bool = flag(True, "false: κ stays fixed")
+    init_kl_coef: float | None = flag(None, "κ; if unset, 0.03 × the scores' spread", at_least=0)
+    adap_kl_ctrl: bool = flag(False, "adapt κ, to hold the KL near --kl_target")
     kl_target: float = flag(6.0, "κ's controller: an answer's KL from the reference", above=0)
     kl_horizon: float = flag(10_000.0, "κ's controller: rollouts over which it adapts", above=0)
     early_stopping: bool = flag(False, "end a step's passes once one exceeds 1.5 × --target_kl")
     target_kl: float = flag(0.1, "early stop: a token's KL from the old policy", above=0)
     reward_baseline: float = flag(0.0, "subtracted from every score")
-    missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
-    group_size: int = flag(1, "answers to each prompt, which they compute only once", at_least=1)
+    missing_eos_penalty: float | None = flag(None, "if unset, in a chat, the scores' spread")
+    group_size: int = flag(4, "answers to each prompt, which they share", at_least=1, before=1)
+    standardize_rewards: bool = flag(True, "false: values are in the reward's units", before=False)
 
-    per_device_train_batch_size: int = 8
     max_steps: int | None = 200
-    learning_rate: float = 1.5e-5
-    save_steps: int = 50
+    use_peft: bool = True
+    lr_scheduler_type: str = "linear"
+    temperature: float = 0.8
+    learning_rate_at_7b = 5e-6
     has_grad_scaler = True
 
     @property
@@ -82,7 +93,7 @@ def read_tokens(
     return [logp, values, reference(batch, temperature).logp]
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
     # No dropout, so that π / π_old is 1 at the first update.
@@ -90,10 +101,12 @@ def main(args: Args) -> None:
     reference = Reference(policy)
     add_heads(policy, ValueHead(policy.hidden_size), args)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
+    scale = RewardScale()
+    kl_coef = 0.03 if args.init_kl_coef is None else args.init_kl_coef
     kl = (
-        AdaptiveKLController(args.init_kl_coef, args.kl_target, args.kl_horizon)
+        AdaptiveKLController(kl_coef, args.kl_target, args.kl_horizon)
         if args.adap_kl_ctrl
-        else FixedKLController(args.init_kl_coef)
+        else FixedKLController(kl_coef)
     )
 
     model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
@@ -103,7 +116,8 @@ def main(args: Args) -> None:
         optimizer = sharded(optimizer)
     schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
-    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler, kl=kl)
+    run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
+    run.keep(kl=kl, scale=scale)
 
     if run.eval_due():
         evaluate(run, sampler, reward)
@@ -116,15 +130,19 @@ def main(args: Args) -> None:
 
         # Score each answer, and each of its tokens.
         scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
-        unfinished = torch.tensor([not sample.completion.ended for sample in samples])
-        scores -= args.missing_eos_penalty * unfinished
+        ended = torch.tensor([sample.completion.ended for sample in samples])
+        scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
         read = partial(read_tokens, policy, reference, args.temperature)
         logp, values, ref_logp = per_token(policy, rollouts, args.micro_batch_tokens, read)  # [N]
         run.lap("scoring")
 
         # How good was each token?
+        if args.standardize_rewards:
+            scale.update(scores)
+        kappa = kl.coef * scale.spread if args.init_kl_coef is None else kl.coef
         lengths = [rollout.n_answer_tokens for rollout in rollouts]
-        rewards = token_rewards(logp - ref_logp, scores, lengths, kl.coef)
+        rewards = token_rewards(logp - ref_logp, scores - scale.mean, lengths, kappa)
+        rewards /= scale.spread or 1  # until two scores differ, there is nothing to learn
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
         returns = advantages + values
         advantages = whiten(advantages)
@@ -136,7 +154,8 @@ def main(args: Args) -> None:
         # Several passes over the rollouts, with an update for each minibatch.
         updates = []
         for epoch in range(args.ppo_epochs):
-            minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
+            seed = [args.seed, step, epoch]
+            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffled_together)
             for minibatch in minibatches:
                 n_tokens = count_answer_tokens(minibatch)
                 metrics = Metrics()
@@ -159,23 +178,28 @@ def main(args: Args) -> None:
 
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-                if math.isfinite(norm) and totals["ppo/policy/ratio"] <= args.ratio_threshold:
+                too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
+                if too_far:
+                    run.count_stopped(totals["ppo/policy/approxkl"])
+                elif math.isfinite(norm) and totals["ppo/policy/ratio"] <= args.ratio_threshold:
                     optimizer.step()
                 else:
                     run.count_skipped(totals["loss"], norm)
                 scaler.update()
                 optimizer.zero_grad(set_to_none=world_size() == 1)
                 updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
+                if too_far:
+                    break
 
             policy_kl = mean_over_tokens(updates[-len(minibatches) :], "ppo/policy/policykl")
-            if args.early_stopping and moved_too_far(policy_kl, args.target_kl):
+            if too_far or (args.early_stopping and moved_too_far(policy_kl, args.target_kl)):
                 break
         run.lap("updates")
 
         totals = (
             mean_of(updates) | rollout_stats(scores, logp, ref_logp) | sampler_gap(samples, logp)
         )
-        totals |= {"objective/kl_coef": kl.coef, "lr": optimizer.param_groups[0]["lr"]}
+        totals |= {"objective/kl_coef": kappa, "lr": optimizer.param_groups[0]["lr"]}
         value_error = mean_over_tokens(updates, "ppo/val/error")
         totals["ppo/val/var_explained"] = buffer.explained_variance(value_error)
         kl.update(totals.get("objective/kl", 0), len(rollouts))
@@ -186,7 +210,7 @@ def main(args: Args) -> None:
             evaluate(run, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:

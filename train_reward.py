@@ -12,6 +12,7 @@ AutoModelForSequenceClassification.
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,8 +45,8 @@ class Args(TrainingFlags):
         choices=["pair", "text", "completion", "chat"],
     )
 
-    per_device_train_batch_size: int = 8
     lr_scheduler_type: str = "linear"
+    learning_rate_at_7b = 3e-6
     has_grad_scaler = True
 
 
@@ -55,7 +56,7 @@ def loss_of(model: Any, batch: Batch, n_pairs: int, args: Args) -> tuple[Tensor,
     return reward_loss(r_w, r_l, n_pairs, margin=args.margin, center=args.center)
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "reward_pairs")
     run = Run(args, data, show=("loss", "accuracy"))
     rm = new_reward_model(args, data.tokenizer, data.reward_input)
@@ -99,7 +100,7 @@ def main(args: Args) -> None:
             evaluate(args, run, rm)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
     loss = −mean over the step's answer tokens of log π(token | everything before it)
 
-The defaults are those of trlx's Alpaca example. Unlike it, we shuffle the data and keep the
+recipes/sft_alpaca.toml is trlx's Alpaca example. Unlike it, we shuffle the data and keep the
 trained weights in fp32.
 
     python train_sft.py                 # the demo
@@ -11,6 +11,7 @@ trained weights in fp32.
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,15 +35,12 @@ from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 class Args(GenerativeFlags):
     """SFT"""
 
-    max_steps: int | None = 2400
-    learning_rate: float = 2e-5
-    adam_beta2: float = 0.95
-    weight_decay: float = 1e-6
-    eval_steps: int = 100
+    num_train_epochs: float = 2.0
+    lr_scheduler_type: str = "linear"
     has_grad_scaler = True  # not a flag: the GradScaler below allows float16
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "answers")
     run = Run(args, data)
     policy = load_policy(args, data.tokenizer)
@@ -91,7 +89,7 @@ def main(args: Args) -> None:
             evaluate(args, run, policy, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ Edit = tuple[str, str]  # a piece of a script, and what replaces it
 COMMON: Flags = {
     "device": "cpu",
     "torch_dtype": "float32",
-    "gradient_checkpointing": False,
+    "use_peft": False,  # so small a model trains whole
     "validation_split_percentage": 0,  # the exact answers are those for all the rows
     "learning_rate": 5e-3,
     "lr_scheduler_type": "linear",  # down to 0, so that the noise of the updates dies away
@@ -44,10 +44,15 @@ ROLLOUTS: Flags = {
     "mini_batch_size": 128,
     "ppo_epochs": 2,
     "learning_rate": 3e-3,
+    "temperature": 1,
+    "max_step_kl": 0,  # only the clip holds an update back
 }
-PPO: Flags = {"init_kl_coef": KAPPA, "adap_kl_ctrl": False}
-GRPO: Flags = {"beta": KAPPA, "batch_size": 32, "ppo_epochs": 1}
-ILQL: Flags = {"tau": TAU, "gamma": GAMMA, "alpha": 0.5, "cql_scale": 0, "max_steps": 100}
+# PPO and ILQL as their chapters derive them, without the changes that suit a small budget.
+PPO: Flags = {"init_kl_coef": KAPPA, "group_size": 1, "standardize_rewards": False}
+PPO |= {"lam": 0.95, "vf_coef": 0.1, "cliprange_value": 0.2}
+GRPO: Flags = {"beta": KAPPA, "batch_size": 32, "group_size": 4, "ppo_epochs": 1}
+ILQL: Flags = {"tau": TAU, "gamma": GAMMA, "alpha": 0.5, "lam": 0, "max_steps": 100}
+ILQL |= {"freeze_model": False, "shared_q_head": False, "head_width": 0, "two_qs": True}
 SCRIPTS: dict[str, tuple[str, Flags]] = {
     "sft": ("train_sft.py", SAMPLING | REVIEWS),
     "reward": ("train_reward.py", PAIRS),

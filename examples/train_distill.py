@@ -13,6 +13,7 @@ No gradient flows through the sampling. The teacher must have the student's toke
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,11 +39,10 @@ class Args(GenerativeFlags):
 
     teacher_name_or_path: str = flag("", "the model to imitate", model=True)
 
-    max_length: int | None = None
-    max_prompt_length: int | None = 256
     micro_batch_tokens: int = 1024  # each holds several rows of logits
     max_steps: int | None = 200
-    learning_rate: float = 2e-5
+    lr_scheduler_type: str = "linear"
+    learning_rate_at_7b = 3e-6
     has_grad_scaler = True
 
     def check(self) -> None:
@@ -58,7 +58,7 @@ def distill_loss(model: Any, teacher: Policy, batch: Batch, n_tokens: int) -> Te
     return (logp.exp() * (logp - wanted.log_softmax(-1))).sum() / n_tokens
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "prompts")
     run = Run(args, data)
     policy = load_policy(args, data.tokenizer)
@@ -104,7 +104,7 @@ def main(args: Args) -> None:
             evaluate(args, run, policy, sampler, reward, teacher)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

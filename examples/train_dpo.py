@@ -11,6 +11,7 @@ began, so the loss starts at ln 2.
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,11 +38,8 @@ class Args(GenerativeFlags):
 
     beta: float = flag(0.1, "how closely the policy is held to the reference", above=0)
 
-    max_length: int | None = 2048
-    num_train_epochs: float = 1.0
-    learning_rate: float = 1e-6
-    lr_scheduler_type: str = "cosine"
-    gradient_checkpointing: bool = True
+    lr_scheduler_type: str = "linear"
+    learning_rate_at_7b = 1e-6
     has_grad_scaler = True
 
 
@@ -54,7 +52,7 @@ def loss_of(
     return reward_loss(r_w, r_l, n_pairs, margin=0.0, center=0.0)
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "margin", "accuracy"))
     policy = load_policy(args, data.tokenizer)
@@ -100,7 +98,7 @@ def main(args: Args) -> None:
             evaluate(args, run, policy, sampler, reward, reference)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 @torch.no_grad()

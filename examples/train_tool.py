@@ -15,6 +15,7 @@ import math
 import operator
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,10 +29,9 @@ from rlhf.data import Prompt, load_data
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.losses import ppo_policy_loss
-from rlhf.messages import UserError
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
-from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, whiten
+from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, unfinished_penalty, whiten
 from rlhf.run import PolicySampler, Reward, Run, Sample, launch
 from rlhf.run.metrics import mean_of
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
@@ -52,23 +52,29 @@ def calculator(text: str) -> str:
 class Args(RolloutFlags):
     """GRPO with a tool"""
 
-    group_size: int = flag(4, "answers to each prompt", at_least=2)
+    group_size: int = flag(8, "answers to each prompt", at_least=2)
     ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
-    beta: float = flag(0.04, "the weight of the KL from the reference", at_least=0)
-    missing_eos_penalty: float = flag(0.0, "subtracted if an answer never ended")
+    beta: float = flag(0.0, "the weight of the KL from the reference", at_least=0)
+    missing_eos_penalty: float | None = flag(None, "if unset, in a chat, the scores' spread")
 
     template_name: str = "hh"
     max_new_tokens: int = 64  # in each turn
-    per_device_train_batch_size: int = 8
+    per_device_train_batch_size: int = 4
     max_steps: int | None = 200
-    learning_rate: float = 1.5e-5
-    save_steps: int = 50
+    use_peft: bool = True
+    lr_scheduler_type: str = "linear"
+    temperature: float = 0.8
+    learning_rate_at_7b = 5e-6
     has_grad_scaler = True
 
     @property
     def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
         return self.batch_size * self.group_size
+
+    @property
+    def answer_room(self) -> int:  # which prompts must leave free
+        return 2 * self.max_new_tokens + TOOL_TOKENS
 
 
 def converse(
@@ -101,14 +107,11 @@ def logp_under(
     return per_token(policy, rollouts, size, lambda batch: [pi(batch, args.temperature).logp])[0]
 
 
-def main(args: Args) -> None:
+def main(args: Args) -> Path:
     data = load_data(args, "prompts")
-    longest = args.max_length = (args.max_length or 0) + TOOL_TOKENS + args.max_new_tokens
-    run = Run(args, data, show=("env/reward_mean", "objective/kl"))
+    run = Run(args, data, show=("env/reward_mean", "response_length"))
     # No dropout, so that π / π_old is 1 at the first update.
     policy = load_policy(args, data.tokenizer, lora_dropout=False)
-    if longest > getattr(policy.net.config, "max_position_embeddings", longest):
-        raise UserError(f"the model has no room for {longest} tokens. Lower --max_new_tokens.")
     reference = Reference(policy) if args.beta else None
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
 
@@ -134,8 +137,8 @@ def main(args: Args) -> None:
 
         # Score each answer, and each of its tokens.
         scores = torch.tensor(reward(samples))  # [rollouts]
-        unfinished = torch.tensor([not sample.completion.ended for sample in samples])
-        scores -= args.missing_eos_penalty * unfinished
+        ended = torch.tensor([sample.completion.ended for sample in samples])
+        scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
         ref_logp = logp_under(reference, policy, rollouts, args) if reference else None  # [N]
         logp = None if one_update else logp_under(policy, policy, rollouts, args)
         run.lap("scoring")
@@ -154,7 +157,8 @@ def main(args: Args) -> None:
         # Several passes over the rollouts, with an update for each minibatch.
         updates = []
         for epoch in range(args.ppo_epochs):
-            minibatches = buffer.minibatches(args.rollouts_per_update, [args.seed, step, epoch])
+            seed = [args.seed, step, epoch]
+            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffled_together)
             for minibatch in minibatches:
                 n_tokens = count_answer_tokens(minibatch)
                 metrics = Metrics()
@@ -179,13 +183,20 @@ def main(args: Args) -> None:
 
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-                if math.isfinite(norm):
+                too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
+                if too_far:
+                    run.count_stopped(totals["ppo/policy/approxkl"])
+                elif math.isfinite(norm):
                     optimizer.step()
                 else:
                     run.count_skipped(totals["loss"], norm)
                 scaler.update()
                 optimizer.zero_grad(set_to_none=world_size() == 1)
                 updates.append(totals | {"tokens": n_tokens, "grad_norm": norm})
+                if too_far:
+                    break
+            if too_far:
+                break
         run.lap("updates")
 
         totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp, len(advantages))
@@ -197,7 +208,7 @@ def main(args: Args) -> None:
             evaluate(run, sampler, reward)
         if run.checkpoint_due():
             run.save_checkpoint()
-    run.save_model()
+    return run.save_model()
 
 
 def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:

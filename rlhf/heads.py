@@ -14,11 +14,13 @@ from rlhf.lora import LoRA
 class ValueHead(nn.Linear):
     """PPO's v(s), for the state before each scored token. Only ILQL's heads use `actions`.
 
-    It starts at random: a head of zeros sends the backbone no gradient at first.
+    It starts at zero, since a random head's values can be far larger than the rewards.
     """
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(hidden_size, 1)
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
 
     def forward(self, hidden: Tensor, actions: Tensor | None = None) -> Tensor:
         # Multiply and sum, since autocast would round a matrix product to bf16.

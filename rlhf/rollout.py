@@ -3,6 +3,7 @@
 Tensors are flat, [N], over the answer tokens of all rollouts; `lengths` says where each ends.
 """
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,30 @@ from torch import Tensor
 
 from rlhf.attention import to_device
 from rlhf.batch import Batch, Example
+
+
+@dataclass
+class RewardScale:
+    """The mean and the spread of all scores so far, which free PPO from the reward's units."""
+
+    count: int = 0
+    mean: float = 0.0
+    spread: float = 1.0  # the standard deviation; 0 for as long as all scores have tied
+
+    def update(self, scores: Tensor) -> None:
+        """Welford's running mean and variance."""
+        for score in scores.tolist():
+            squares, error = self.count * self.spread**2, score - self.mean
+            self.count += 1
+            self.mean += error / self.count
+            self.spread = ((squares + error * (score - self.mean)) / self.count) ** 0.5
+
+
+def unfinished_penalty(scores: Tensor, ended: Tensor, size: float | None, is_chat: bool) -> Tensor:
+    """The cost of running out of room. A chat's answer should end, and a plain text need not."""
+    if size is None:
+        size = scores.std(correction=0).item() if is_chat else 0.0
+    return torch.where(ended.bool(), 0.0, size)
 
 
 def token_rewards(log_ratio: Tensor, scores: Tensor, lengths: list[int], kl_coef: float) -> Tensor:
@@ -80,10 +105,10 @@ class RolloutBuffer:
         lengths = [example.n_answer_tokens for example in examples]
         self.tokens = dict(zip(examples, torch.arange(sum(lengths)).split(lengths), strict=True))
 
-    def minibatches(self, size: int, seed: list[int]) -> list[list[Example]]:
-        """One shuffled pass."""
-        order = np.random.RandomState(seed).permutation(len(self.examples))
-        shuffled = [self.examples[i] for i in order]
+    def minibatches(self, size: int, seed: list[int], group_size: int = 1) -> list[list[Example]]:
+        """One shuffled pass, in which the rollouts of a group stay side by side."""
+        starts = np.random.RandomState(seed).permutation(range(0, len(self.examples), group_size))
+        shuffled = [example for i in starts for example in self.examples[i : i + group_size]]
         return [shuffled[start : start + size] for start in range(0, len(shuffled), size)]
 
     def at(self, batch: Batch) -> SimpleNamespace:

@@ -18,8 +18,6 @@ from rlhf.flags import parse
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["sft", "orpo", "reward", "ilql", "ppo"]
-FIRST_RELEASE = ROOT / "tests/fixtures/first-release"  # the scripts of version 0.1.0, unchanged
-SECOND_RELEASE = ROOT / "tests/fixtures/second-release"  # and those of the release after it
 REWARD_FN = f"{ROOT / 'tests/tiny.py'}:reward"
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
@@ -28,7 +26,24 @@ FORK.set_forkserver_preload(
 )
 
 
-def command(script, model, data, output, /, **flags):
+# Settings under which every part of a script is at work. tests/scripts/test_defaults.py drops them.
+ROLLOUTS = {"use_peft": False, "temperature": 1, "mini_batch_size": 2, "ppo_epochs": 2}
+ROLLOUTS |= {"max_step_kl": 0}
+PPO = ROLLOUTS | {"group_size": 1, "lam": 0.95, "init_kl_coef": 0.2, "adap_kl_ctrl": True}
+GRPO = ROLLOUTS | {"group_size": 4, "beta": 0.04}
+ILQL = {"alpha": 0.3, "cql_scale": 0.1, "two_qs": True, "lam": 0, "gamma": 0.99, "tau": 0.6}
+ILQL |= {"freeze_model": False, "shared_q_head": False, "head_width": 0}
+ILQL |= {"decode_beta": [1, 4], "top_k": 20}
+AT_WORK = {
+    "ppo": PPO | {"vf_coef": 0.1},
+    "ppo_critic": PPO,
+    "grpo": GRPO,
+    "tool": GRPO,
+    "ilql": ILQL,
+}
+
+
+def command(script, model, data, output, /, defaults=False, **flags):
     """A quick run's command line. A flag given as None is left out."""
     script = kind_of(script)
     settings = {"model_name_or_path": model, "train_file": data, "output_dir": output}
@@ -37,10 +52,9 @@ def command(script, model, data, output, /, **flags):
     if script != "reward":
         settings |= {"max_new_tokens": 6, "num_eval_prompts": 3}
     if script in ("ppo", "grpo", "ppo_critic", "tool"):
-        settings |= {"mini_batch_size": 2, "ppo_epochs": 2}
         settings |= {} if "reward_model_name_or_path" in flags else {"reward_fn": REWARD_FN}
-    if script == "ilql":
-        settings |= {"alpha": 0.3}
+    if not defaults:  # at a constant rate, a run can be made longer and stay the same
+        settings |= {"lr_scheduler_type": "constant"} | AT_WORK.get(script, {})
     words = []
     for name, value in (settings | flags).items():
         values = value if isinstance(value, list) else [value]
@@ -93,7 +107,7 @@ def manual_edits(heading):
 
 def call(script, argv):
     module = module_of(script)
-    module.main(parse(module.Args, [str(word) for word in argv], demo=kind_of(script)))
+    return module.main(parse(module.Args, [str(word) for word in argv], demo=kind_of(script)))
 
 
 def as_rank(script, argv, environment, log, patch):
@@ -160,14 +174,8 @@ def steps(folder):
     return [row for row in read_log(folder) if "step_time" in row]
 
 
-def timeless(folder, old=False):
-    """`old` also leaves out the metrics that earlier releases' scripts do not log."""
-    dropped = re.compile("time|cut_off|tied_groups|sampler_gap" if old else "time")
-    rows = [{k: x for k, x in row.items() if not dropped.search(k)} for row in read_log(folder)]
-    for row in rows:
-        if old and "eval/losses/loss_q" in row:
-            row.pop("eval/accuracy", None)
-    return rows
+def timeless(folder):
+    return [{k: x for k, x in row.items() if "time" not in k} for row in read_log(folder)]
 
 
 def weights(folder):
@@ -180,9 +188,9 @@ def rollouts(folder):
     return read_log(folder, "rollouts") if Path(folder, "rollouts.jsonl").exists() else None
 
 
-def assert_identical(folder, other, old=False):
-    """The same weights and logs, to the last bit. `old`: a script that logs no rollouts ran."""
+def assert_identical(folder, other):
+    """The same weights and logs, to the last bit."""
     torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
-    assert timeless(folder, old) == timeless(other, old)
+    assert timeless(folder) == timeless(other)
     assert read_log(folder, "samples") == read_log(other, "samples")
-    assert old or rollouts(folder) == rollouts(other)
+    assert rollouts(folder) == rollouts(other)

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import learn_arithmetic
 from course import bugs, experiments, figures, grade, judge, world
 from rlhf.flags import parse
-from rlhf.flags.parser import declared
+from rlhf.flags.values import declared
 from tests import running
 from tests.course.pages import COURSE, NOTEBOOK, agree, chapter, said, table, text_of
 

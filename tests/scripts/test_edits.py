@@ -12,12 +12,9 @@ from rlhf.run import guards
 from tests import running
 from tests.run.test_distributed import assert_same_run
 from tests.run.test_optimizer import assert_trains_as_plain
-from tests.running import FIRST_RELEASE
 
 ADAMW = "torch.optim.AdamW(groups, args.learning_rate, betas, fused=True)"
 NEXT_STEP = "        examples = data.examples(step)"
-STEP = "        metrics = run_loss(data.examples(step), backward=True)"
-OLD_SFT = FIRST_RELEASE / "train_sft.py"
 
 
 @pytest.fixture
@@ -46,15 +43,9 @@ def assert_resumes_exactly(train, script, ranks=0, **flags):
     return whole
 
 
-@pytest.mark.parametrize("script", ["sft", OLD_SFT], ids=str)
-def test_two_loops_in_one_update_count_once_each(train, edited, script):
-    if script == "sft":
-        twice = edited(script, ("for batch in batches:", "for batch in 2 * batches:"))
-    else:
-        twice = edited(
-            script, (STEP, f"        run_loss(data.examples(step), backward=True)\n{STEP}")
-        )
-    once, two_ranks = train(script), train(twice, ranks=2, micro_batch_tokens=20)
+def test_two_loops_in_one_update_count_once_each(train, edited):
+    twice = edited("sft", ("for batch in batches:", "for batch in 2 * batches:"))
+    once, two_ranks = train("sft"), train(twice, ranks=2, micro_batch_tokens=20)
     assert running.steps(two_ranks)[0]["grad_norm"] == pytest.approx(
         2 * running.steps(once)[0]["grad_norm"], rel=1e-5
     )
@@ -98,9 +89,9 @@ def test_muon_beside_adamw_resumes_but_not_from_adamws_state(train, edited, caps
         train(script, train("sft", save_steps=3), resume=True)
 
 
-@pytest.mark.parametrize("script, sharded", [("sft", False), ("sft", True), (OLD_SFT, False)])
-def test_going_round_ddp_stops_the_run(edited, refusal, script, sharded):
-    output = refusal(edited(script, ("model(batch)", "policy(batch)")), shard_optimizer=sharded)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_going_round_ddp_stops_the_run(edited, refusal, sharded):
+    output = refusal(edited("sft", ("model(batch)", "policy(batch)")), shard_optimizer=sharded)
     assert "the ranks hold different" in output and "call the wrapper" in output
 
 
@@ -118,7 +109,7 @@ def with_an_unkept_critic(edited):
         (critic(torch.ones(1)) * (-1) ** int(__import__("os").environ.get("RANK", 0))).backward()
         own.step()
         #"""
-    return edited(OLD_SFT, ("    for step in run.steps():", critic))
+    return edited("sft", ("    for step in run.steps():", critic))
 
 
 def test_an_unkept_optimizer_is_reported_and_its_drift_stops_the_run(
@@ -128,18 +119,6 @@ def test_an_unkept_optimizer_is_reported_and_its_drift_stops_the_run(
     alone = running.Ranks(script, argv(script, tmp_path / "one"), 1, tmp_path / "one.log").succeed()
     assert alone.output.count("is not in checkpoints") == 1
     assert "which an unkept optimizer trains" in refusal(script)
-
-
-def test_the_first_releases_start_keeps_a_module(train, edited):
-    script = edited(
-        OLD_SFT,
-        ("run.start(policy)", "run.start(policy, critic=(critic := torch.nn.Linear(1, 1)))"),
-        (STEP, f"        critic.bias.data += step\n{STEP}"),
-        ("run.log(metrics)", "run.log(metrics | {'bias': critic.bias.item()})"),
-    )
-    folder = train(script, train(script, save_steps=3), resume=True, max_steps=4)
-    biases = [row["bias"] for row in running.steps(folder)]
-    assert biases[3] == pytest.approx(biases[0] + 2 + 3 + 4)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +138,7 @@ def test_what_cannot_be_saved_is_refused_at_the_start(train, edited, tmp_path, e
     assert not list(tmp_path.glob("out/*.jsonl"))
 
 
-def test_a_second_call_of_the_sampler_draws_new_numbers(train, edited, capsys):
+def test_a_second_call_of_the_sampler_draws_new_numbers(train, edited):
     again = ("samples = sampler(prompts", "sampler(prompts, step); samples = sampler(prompts")
     rewards = [
         running.steps(train(script, max_steps=1))[0]["env/reward_mean"]
@@ -167,11 +146,6 @@ def test_a_second_call_of_the_sampler_draws_new_numbers(train, edited, capsys):
     ]
     assert rewards[0] != rewards[1]
     assert_resumes_exactly(train, edited("ppo", again))
-    line = "samples = sampler(data.prompts(step), step)"
-    train(
-        edited(FIRST_RELEASE / "train_ppo.py", (line, f"sampler(data.prompts(step), step); {line}"))
-    )
-    assert capsys.readouterr().err.count("share their random numbers") == 1
 
 
 def test_a_model_stops_at_its_turns_end_without_a_sampler(train, edited):

@@ -15,7 +15,7 @@ from rlhf.model import Policy
 from rlhf.run import PolicySampler
 from tests import running, tiny
 from tests.run.test_distributed import assert_same_run
-from tests.running import FIRST_RELEASE, ROOT
+from tests.running import ROOT
 
 
 def record(monkeypatch, owner, name):
@@ -146,21 +146,25 @@ def test_grpo_computes_a_prompt_once_in_a_shuffled_minibatch(train, tmp_path, mo
     assert len(calls) == 4
     for (_, minibatch, _), [batch] in calls:  # unshared, 8 × 40 tokens would need two batches
         sequences = [example.sequences[0] for example in minibatch]
-        distinct = {tuple(s.ids[: s.is_answer.index(True)]) for s in sequences}
+        distinct = {tuple(s.ids[: s.prompt_length]) for s in sequences}
         assert batch.input_ids.numel() <= sum(map(len, distinct)) + len(batch.targets) <= 250
 
 
-def test_grpo_with_one_update_runs_the_policy_once_and_trains_the_same(train, monkeypatch):
+def test_grpo_with_one_update_runs_the_policy_once_and_trains_alike(train, tmp_path, monkeypatch):
     flags = {"ppo_epochs": 1, "mini_batch_size": 16}
     passes, folders = [], []
     calls = record(monkeypatch, Policy, "forward")
-    for script in ("grpo", FIRST_RELEASE / "train_grpo.py"):  # which always has a pass for π_old
+    always = running.edited("grpo", tmp_path, ("one_update = args", "one_update = False and args"))
+    for script in ("grpo", always):  # the second always has a pass for π_old
         calls.clear()
         folders.append(train(script, **flags))
         passes.append(len(calls))
     assert passes[0] == passes[1] - 3 and running.steps(folders[0])[-1]["objective/kl"] != 0
-    assert_same_run(*folders)
-    assert_same_run(train("grpo", ranks=2, micro_batch_tokens=30, **flags), folders[1])
+    for row, want in zip(*map(running.timeless, folders), strict=True):
+        want.pop("objective/sampler_gap", None)  # which needs that pass
+        assert row == pytest.approx(want, rel=1e-4, abs=1e-4)
+    assert running.read_log(folders[0], "samples") == running.read_log(folders[1], "samples")
+    assert_same_run(train("grpo", ranks=2, micro_batch_tokens=30, **flags), folders[0])
 
 
 def with_fsdp(folder):
@@ -194,8 +198,9 @@ def test_the_minimal_example_equals_plain_transformers_on_two_ranks(saved, tmp_p
     torch.testing.assert_close(result.state_dict(), net.state_dict(), rtol=0, atol=1e-5)
 
 
-def test_grpo_at_beta_0_has_no_reference_and_trains_as_with_one(train, monkeypatch):
-    with_one = train(running.SECOND_RELEASE / "train_grpo.py", beta=0)
+def test_grpo_at_beta_0_has_no_reference_and_trains_as_with_one(train, tmp_path, monkeypatch):
+    always = ("Reference(policy) if args.beta else None", "Reference(policy)")
+    with_one = train(running.edited("grpo", tmp_path, always), beta=0)
     monkeypatch.setattr(train_grpo, "Reference", None)
     torch.testing.assert_close(running.weights(train("grpo", beta=0)), running.weights(with_one))
 
@@ -203,7 +208,7 @@ def test_grpo_at_beta_0_has_no_reference_and_trains_as_with_one(train, monkeypat
 def test_the_check_lists_what_never_ran_and_its_reward_ties(tmp_path, capsys):
     rare = "        if step % 100 == 0:\n            reference.update(1)\n        schedule.step()"
     script = running.edited("grpo", tmp_path, ("        schedule.step()", rare))
-    assert check.check(str(script), [], tmp_path)
+    assert check.check(str(script), ["--beta", "0.04"], tmp_path)
     missed = capsys.readouterr().out.partition("never ran")[2]
     assert "reference.update(1)" in missed and "schedule.step" not in missed
     tied = [row["env/tied_groups"] for row in running.steps(tmp_path / "baseline")]

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from rlhf.flags.parser import declared
+from rlhf.flags.values import declared
 from tests import running, tiny
 
 PPO = {"ppo_epochs": 1, "gamma": 0.5, "lam": 0.5, "cliprange": 1e-3, "cliprange_value": 1e-3}
 PPO |= {"ratio_threshold": 1 + 1e-5, "init_kl_coef": 5, "adap_kl_ctrl": False, "kl_target": 1e-9}
 PPO |= {"kl_horizon": 50, "early_stopping": False, "target_kl": 9, "reward_baseline": 3}
-PPO |= {"missing_eos_penalty": 3, "group_size": 2}
+PPO |= {"missing_eos_penalty": 3, "group_size": 2, "standardize_rewards": False}
 GRPO = {"group_size": 3, "ppo_epochs": 1, "cliprange": 1e-3, "beta": 5, "missing_eos_penalty": 3}
 ILQL = {"tau": 0.9, "gamma": 0.5, "cql_scale": 1, "awac_scale": 0.1, "beta": 1, "alpha": 0.9}
 ILQL |= {"steps_for_target_q_sync": 2, "two_qs": False, "reward_column": "other"}

@@ -97,8 +97,6 @@ def test_recipes_prepare_their_prompts(train, tmp_path):
     )
     rows = imdb_prompts.negative_reviews(str(tmp_path / "imdb"))
     assert len(rows) == 256 and rows[1]["input"] == "2 " + "x" * 1022
-    tiny.write(tmp_path / "imdb/train.jsonl", [{"text": "a b c d e f", "label": 0}])
-    assert imdb_prompts.openings(str(tmp_path / "imdb")) == [{"prompt": "a b c d"}]
     (tmp_path / "p.py").write_text(f"def rows():\n    return {rows[:2]}", encoding="utf-8")
     folder = train(
         "sft",

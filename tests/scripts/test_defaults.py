@@ -1,0 +1,184 @@
+"""What each script does when it is given little but a model and rows."""
+
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+from rlhf.data.dataset import held_out_count
+from rlhf.data.settle import learning_rate
+from rlhf.flags.groups import ModelFlags
+from rlhf.heads import ValueHead
+from rlhf.pretrained import load, load_policy
+from rlhf.rollout import RewardScale, RolloutBuffer
+from tests import running, tiny
+from tests.run.test_distributed import assert_same_run
+
+ON_SAMPLES = ["ppo", "grpo", "ppo_critic", "tool"]
+
+
+@pytest.fixture
+def plain(train):
+    return lambda *args, **flags: train(*args, **{"defaults": True} | flags)
+
+
+def settings(folder):
+    return json.loads((folder / "args.json").read_bytes())
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo", "ilql"])
+def test_ranks_and_resuming_change_nothing(plain, script):
+    whole = plain(script, save_steps=2, merge_lora=False)
+    assert_same_run(plain(script, ranks=2, micro_batch_tokens=20, merge_lora=False), whole)
+    half = shutil.copytree(whole, f"{whole}-half", ignore=shutil.ignore_patterns("checkpoint-3"))
+    for name in ("rlhf.json", "config.json", "adapter_config.json"):
+        Path(half, name).unlink(missing_ok=True)
+    running.call(script, ["--output_dir", half, "--resume"])
+    running.assert_identical(half, whole)
+
+
+@pytest.mark.parametrize("script", ON_SAMPLES)
+def test_rl_trains_an_adapter_and_leaves_a_whole_model_and_no_checkpoint(plain, saved, script):
+    folder = plain(script)
+    assert settings(folder)["use_peft"] and not [*folder.glob("adapter*"), *folder.glob("check*")]
+    start, result = map(hf.AutoModelForCausalLM.from_pretrained, (saved(), folder))
+    ids = torch.tensor([[5, 6, 7]])
+    assert not torch.allclose(start(ids).logits, result(ids).logits, atol=1e-4)
+    assert (plain(script, use_peft=True) / "adapter_config.json").exists()
+
+
+def test_an_offline_script_counts_epochs_and_says_so(plain, capsys):
+    folder = plain("sft", max_steps=None, batch_size=None, validation_split_percentage=None)
+    assert "plan: 17 examples, 2 epochs, 6 steps of 8" in capsys.readouterr().out
+    assert len(running.steps(folder)) == 6
+
+
+@pytest.mark.parametrize("rows, held", [(5, 1), (200, 40), (1000, 64), (4000, 200), (10**6, 512)])
+def test_the_hold_out_suits_the_file(rows, held):
+    assert held_out_count(rows, None) == held
+
+
+def test_the_learning_rate_is_near_the_published_ones_at_7b():
+    config = hf.LlamaConfig()  # of the 7B model
+    for script, published in (("sft", 2e-5), ("orpo", 1.41e-5), ("ppo", 1.5e-5)):
+        args = running.module_of(script).Args()
+        assert (
+            1 / 4 < learning_rate(args.learning_rate_at_7b, config, args.use_peft) / published < 4
+        )
+    assert learning_rate(1e-5, hf.LlamaConfig(hidden_size=1024), lora=True) == 4e-4
+
+
+def scaled_reward(tmp_path, factor, shift=0):
+    path = tmp_path / f"reward_{len(list(tmp_path.iterdir()))}.py"
+    body = f"[{factor} * x + {shift} for x in tiny.reward([], completions)]"
+    path.write_text(f"from tests import tiny\ndef f(completions): return {body}", "utf-8")
+    return f"{path}:f"
+
+
+@pytest.mark.parametrize("script", ["ppo", "ppo_critic"])
+def test_ppo_does_not_depend_on_the_rewards_units(plain, tmp_path, script):
+    want = running.steps(plain(script))
+    for factor, shift in ((0.01, 0), (100, -7)):
+        rows = running.steps(plain(script, reward_fn=scaled_reward(tmp_path, factor, shift)))
+        for name in ("loss", "grad_norm", "objective/kl"):
+            assert [r[name] for r in rows] == pytest.approx([r[name] for r in want], abs=1e-4)
+        assert rows[-1]["objective/kl_coef"] == pytest.approx(
+            factor * want[-1]["objective/kl_coef"], rel=1e-4
+        )
+    assert running.steps(plain(script, init_kl_coef=0.3))[-1]["objective/kl_coef"] == 0.3
+
+
+def test_rewards_that_all_tie_move_nothing(plain, saved, tmp_path):
+    folder = plain("ppo", reward_fn=scaled_reward(tmp_path, 0, 0.3))
+    start, result = map(hf.AutoModelForCausalLM.from_pretrained, (saved(), folder))
+    torch.testing.assert_close(result.state_dict(), start.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_reward_scale_is_that_of_all_scores_so_far(seed):
+    torch.manual_seed(seed)
+    scores, scale = torch.randn(30, dtype=torch.float64) * 10**seed + 1e6, RewardScale()
+    for batch in scores.split(seed + 1):
+        scale.update(batch)
+    assert scale.mean == pytest.approx(statistics.fmean(scores.tolist()))
+    assert scale.spread == pytest.approx(statistics.pstdev(scores.tolist()))
+
+
+def test_a_new_value_head_says_zero():
+    assert not ValueHead(8)(torch.randn(5, 8) * 100).any()
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+def test_a_minibatch_holds_whole_groups(plain, monkeypatch, script):
+    seen, minibatches = [], RolloutBuffer.minibatches
+
+    def recording(buffer, *args):
+        result = minibatches(buffer, *args)
+        seen.extend([buffer.examples.index(e) for e in part] for part in result)
+        return result
+
+    monkeypatch.setattr(RolloutBuffer, "minibatches", recording)
+    plain(script, batch_size=9, group_size=3, max_steps=1)
+    assert sorted(sum(seen, [])) == list(range(27)) != sum(seen, [])
+    assert all(len(part) == 3 * len({i // 3 for i in part}) for part in seen)
+
+
+@pytest.mark.parametrize("script", ON_SAMPLES)
+def test_a_step_that_has_moved_too_far_stops_and_says_so(plain, capsys, script):
+    flags = {"learning_rate": 0.1, "max_steps": 1, "ppo_epochs": 3, "save_steps": 1}
+    updates = []
+    for limit in (None, 0):
+        folder = plain(script, max_step_kl=limit, **flags)
+        updates.append(json.loads((folder / "checkpoint-1/state.json").read_bytes())["updates"])
+        assert ("stops updating" in capsys.readouterr().err) == (limit is None)
+    assert updates[0] == 1 < updates[1]
+
+
+def test_sampling_steers_as_the_ilql_run_chose(plain):
+    folder = plain("ilql", decode_beta=[0, 300], learning_rate=0.05)
+
+    def said(*more):
+        words = ["--model_name", folder, "--prompt", "the", "--max_new_tokens", 8, *more]
+        return running.call("sample", words)[0].completion.ids
+
+    assert said() == said("--decode_beta", 300) != said("--decode_beta", 1)
+
+
+def test_a_prompt_that_fits_the_model_is_not_cut(plain, tmp_path):
+    rows = [{"prompt": "the" + " cat" * 1500}] * 2
+    folder = plain("ppo", data=tiny.write(tmp_path / "a.jsonl", rows), max_steps=1, batch_size=1)
+    assert running.rollouts(folder)[0]["prompt"] == rows[0]["prompt"]
+
+
+@pytest.mark.parametrize("offset, dtype", [(0, torch.bfloat16), (300, torch.float32)])
+def test_auto_leaves_bf16_where_it_spoils_the_log_probs(tmp_path, monkeypatch, offset, dtype):
+    monkeypatch.setattr(load, "bf16_is_fast", lambda _: True)
+    net, tokenizer = tiny.model("gpt_neox", len(tiny.tokenizer())), tiny.tokenizer()
+    for layer in net.gpt_neox.layers:  # as in Pythia, queries and keys share a large offset
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, :2, 4:] += offset
+    net.get_output_embeddings().weight.data *= 3
+    net.save_pretrained(tmp_path)
+    assert load_policy(ModelFlags(model_name_or_path=str(tmp_path)), tokenizer).dtype == dtype
+
+
+def test_a_frozen_policy_in_bf16_keeps_an_adapter_too_small_to_merge(plain):
+    folder = plain("sft", use_peft=True, learning_rate=1e-6)
+    args = ModelFlags(model_name_or_path=str(folder), torch_dtype="bfloat16")
+    weights = dict(load_policy(args, tiny.tokenizer()).named_parameters())
+    assert any("lora_B" in name and x.any() for name, x in weights.items())
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+@pytest.mark.parametrize("template", [None, "zephyr"])
+def test_only_in_a_chat_does_an_unfinished_answer_lose_the_spread(plain, script, template):
+    flags = {"template_name": template, "stop_sequences": list("abc"), "max_steps": 1}
+    rows = running.rollouts(plain(script, num_logged_rollouts=99, **flags))
+    scores = tiny.reward([], [row["completion"] for row in rows])
+    penalty = statistics.pstdev(scores) if template else 0
+    want = [x - penalty * (not row["ended"]) for x, row in zip(scores, rows, strict=True)]
+    assert [row["reward"] for row in rows] == pytest.approx(want, abs=1e-5)
+    assert len({row["ended"] for row in rows}) == 2
