@@ -7,13 +7,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 from tests.running import ROOT
 
 LAYERS = ["core", "messages", "fast", "flags", "pretrained", "data", "run", "check", "report"]
-LAYERS += ["compat"]
-OLD_PATHS = ["memory.py", "probe.py", "uniform.py"]
-CORE = [path for path in ROOT.glob("rlhf/*.py") if path.name not in OLD_PATHS]
+CORE = list(ROOT.glob("rlhf/*.py"))
 
 
 def module_name(path):
@@ -50,7 +49,7 @@ def test_the_cores_readme_names_every_file_and_package():
     listed = re.findall(r"^\| \[`(\w+\.py)`\]", core, re.MULTILINE)
     assert sorted(listed) == sorted(path.name for path in CORE if path.name != "__init__.py")
     packages = [f"{path.parent.name}/" for path in ROOT.glob("rlhf/*/__init__.py")]
-    assert all(f"`{name}`" in rest for name in packages + OLD_PATHS)
+    assert all(f"`{name}`" in rest for name in packages)
 
 
 def test_the_minimal_examples_train_on_two_ranks_with_nothing_but_the_core(saved, tmp_path):
@@ -87,23 +86,21 @@ def test_imports_go_one_way_and_never_to_a_peer_or_a_script():
         assert not packages & {"trl", "peft", "accelerate", "tests"}
         assert not any(package.startswith("train_") for package in packages)
         graph[name] = {module for module in imported if module.startswith("rlhf")}
-        if name.startswith("rlhf") and path.name not in OLD_PATHS:
-            graph[name] -= {"rlhf.compat.run"}  # loaded on demand, as the next test shows
+        if name.startswith("rlhf"):
             assert all(layer(module) <= layer(name) for module in graph[name]), name
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
-
-
-def test_todays_scripts_never_load_what_is_kept_for_old_ones(argv, tmp_path):
-    runs = {name: argv(name, tmp_path / name, save_steps=2) for name in ("sft", "ilql", "ppo")}
-    old = {"rlhf.compat", *(f"rlhf.{name[:-3]}" for name in OLD_PATHS)}
-    code = f"""import sys; from tests import running
-for name, words in {runs!r}.items():
-    running.call(name, words)
-assert not {old!r} & set(sys.modules)"""
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)
 
 
 def test_help_waits_for_no_slow_import():
     slow = "{'transformers', 'datasets', 'torch._dynamo'}"
     code = f"import sys, train_ppo; print({slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_an_install_has_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    found = {module_name(path) for path in ROOT.glob("rlhf/**/__init__.py")}
+    assert set(listed["tool"]["setuptools"]["packages"]) == found | {
+        "rlhf.examples",
+        "rlhf.recipes",
+    }

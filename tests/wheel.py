@@ -27,6 +27,8 @@ def main():
         [wheel], model = away.glob("*.whl"), tiny.save(away / "model")
         demo = ["--config", "demo", "--model_name", model, "--max_steps", 1, "--cache_dir", away]
         demo += ["--reward_fn", running.REWARD_FN, "--batch_size", 16, "--device", "cpu"]
+        recipe = ["--config", "grpo_word_problems", "--model_name", model, "--max_steps", 1]
+        recipe += ["--cache_dir", away, "--num_eval_prompts", 2, "--device", "cpu"]
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
         for name, source, launcher in (
             ("wheel", wheel, torchrun),
@@ -35,6 +37,9 @@ def main():
             python("-m", "pip", "install", "--no-deps", "--target", away / name, source)
             outside = {"cwd": away, "env": os.environ | {"PYTHONPATH": str(away / name)}}
             modules = ["rlhf.run", "sample", *(f"train_{script}" for script in running.SCRIPTS)]
+            modules += [
+                f"rlhf.examples.{path.stem}" for path in running.ROOT.glob("examples/train*")
+            ]
             places = (
                 f"import {', '.join(modules)}; print({', '.join(f'{m}.__file__' for m in modules)})"
             )
@@ -42,6 +47,17 @@ def main():
             python(*launcher, "-m", "train_ppo", *demo, "--output_dir", f"{name}-run", **outside)
             assert len(running.steps(away / f"{name}-run")) == 1
             python("-m", "rlhf.report", f"{name}-run", "--output_file", f"{name}.html", **outside)
+            python(
+                *launcher,
+                "-m",
+                "rlhf.examples.train_grpo",
+                *recipe,
+                "--output_dir",
+                f"{name}-grpo",
+                **outside,
+            )
+            assert len(running.steps(away / f"{name}-grpo")) == 1
+            assert not (away / name / "examples").exists()
             print(f"{name}: ok")
 
 
