@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+import tomllib
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
@@ -36,7 +37,6 @@ DATA = {
     "alpaca": "tatsu-lab/alpaca",
     "hh": "Anthropic/hh-rlhf",
     "imdb": "stanfordnlp/imdb",
-    "reviews": "stanfordnlp/imdb",
 }
 PEERS = {
     "trl-1.20": ["trl==1.20.*", "transformers==5.27.*"],
@@ -61,6 +61,26 @@ def options(doc: str | None, *data: str) -> argparse.ArgumentParser:
         "--work", type=Path, default=ROOT / "outputs/benchmarks", help="for runs and peers"
     )
     return parser
+
+
+def published(recipe: str, names: str) -> dict[str, Any]:
+    """Some settings of a published recipe, which are those of the peer that it comes from."""
+    settings = tomllib.loads((ROOT / f"recipes/{recipe}.toml").read_text(encoding="utf-8"))
+    return {name: settings[name] for name in names.split()}
+
+
+TRL_PPO = {"use_peft": False} | published(
+    "ppo_sharegpt",
+    "temperature group_size lr_scheduler_type lam cliprange_value vf_coef init_kl_coef "
+    "adap_kl_ctrl max_step_kl standardize_rewards",
+)
+TRLX_ILQL = published(
+    "ilql_hh",
+    "lr_scheduler_type adam_beta2 tau gamma cql_scale alpha two_qs freeze_model lam shared_q_head "
+    "head_width",
+)
+# With these, a script does all the work that it can: every weight trains, and every head.
+FULL_WORK = {"ppo": TRL_PPO, "ilql": TRLX_ILQL}
 
 
 def read_rows(name: str) -> list[dict[str, Any]]:
@@ -133,7 +153,7 @@ def train(
     script: str, output: Path, environment: dict[str, str] | None = None, /, **flags: Any
 ) -> float:
     """Run one of our scripts, such as train_sft. Returns its peak memory in GB."""
-    flags |= {"output_dir": output, "overwrite_output_dir": True, "save_steps": 0}
+    flags |= {"output_dir": output, "overwrite_output_dir": True}
     return execute([sys.executable, "-m", script, *words(**flags)], environment)[1]
 
 

@@ -26,9 +26,9 @@ from benchmarks import common, decoding, fused, random_models
 from benchmarks.common import train_here
 from rlhf.batch import Batch, Example, Sequence
 from rlhf.ddp import prepare_for_ddp
-from rlhf.fast.attention import has_flash
 from rlhf.fast.cuda import uses_triton
 from rlhf.fast.decoders import GraphedDecoder, PackedDecoder, choose_decoder
+from rlhf.fast.gpu_packing import has_flash
 from rlhf.fast.probes import relative_error
 from rlhf.fast.process import tune_process
 from rlhf.flags.groups import TuningFlags
@@ -70,7 +70,7 @@ class Setup:
 
     def flags(self, script: str) -> dict[str, Any]:
         flags: dict[str, Any] = {"model_name": self.model, "train_file": self.pairs}
-        flags |= {"cache_dir": self.work}
+        flags |= {"cache_dir": self.work} | common.FULL_WORK.get(script, {})
         flags |= {"max_steps": 6, "batch_size": self.batch_size, "torch_dtype": HALF}
         flags |= {"validation_split_percentage": 0, "gradient_checkpointing": False}
         if script != "reward":

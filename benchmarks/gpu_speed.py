@@ -24,9 +24,9 @@ import torch
 import transformers as hf
 
 from benchmarks import common, decoding, fused, random_models
-from rlhf.fast.attention import packing_for
-from rlhf.fast.attention_op import CompiledPacking
+from rlhf.fast.compiled_packing import CompiledPacking
 from rlhf.fast.cuda import uses_triton
+from rlhf.fast.gpu_packing import packing_for
 from rlhf.fast.process import tune_process
 from rlhf.logprobs import fused_logprobs, plain_logprobs
 from rlhf.lora import is_linear
@@ -85,6 +85,7 @@ class Turns:
 def race(script: str, work: Path, timed: int, rate: float, profile: Any, **flags: Any) -> None:
     heads = ["fused"] if script == "reward" else HEADS  # which has no vocabulary head
     turns = Turns(list(itertools.product(reversed(BLOCKS), heads)), profile)
+    flags |= common.FULL_WORK.get(script, {})
     flags |= {"max_steps": (WARM_UP + timed) * len(turns.ways) + 1, "compile": True}
     if script != "reward":
         flags |= {"num_eval_prompts": 0, "reward_fn": f"{random_models.__file__}:reward"}

@@ -18,7 +18,9 @@ from rlhf.data import load_data
 from rlhf.flags import parse
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
-SENTIMENT = {
+SAME_AS_PEER: dict[str, dict[str, Any]] = {"sft": {}, "orpo": {"beta": 0.25}, "dpo": {}}
+SAME_AS_PEER["ilql"] = common.TRLX_ILQL
+SENTIMENT = common.TRL_PPO | {
     "model_name_or_path": DISTILGPT2,
     **common.JUDGED,
     "batch_size": 32,
@@ -28,6 +30,8 @@ SENTIMENT = {
     "learning_rate": 5e-5,
     "num_eval_prompts": 0,
 }
+
+PPO_ONLY = "lam cliprange_value vf_coef init_kl_coef adap_kl_ctrl standardize_rewards".split()
 
 
 @dataclass
@@ -89,7 +93,8 @@ def long_job(name: str, imdb: str, work: Path, steps: int, dtype: str = DTYPE) -
     flops = [rollout_flops(SMOL, read + scored, scored, group * read + scored, 3 + 3)] * steps
     if name == "ppo-long":
         return Job("train_ppo", flags, trl_ppo(flags, work), flops)
-    flags |= {"group_size": group}
+    flags = {name: x for name, x in flags.items() if name not in PPO_ONLY}
+    flags |= {"group_size": group, "beta": 0.04}
     peer = [common.peer_python("trl-1.20", work), PEER_SCRIPTS / "trl_grpo.py"]
     return Job("examples.train_grpo", flags, [*peer, json.dumps(flags, default=str)], flops)
 
@@ -106,6 +111,7 @@ def offline_job(
     flags: dict[str, Any] = {"model_name_or_path": SMOL, "max_steps": steps, "torch_dtype": dtype}
     flags |= {"train_file": write_rows(work / f"{name}_rows.jsonl", kept)}
     flags |= {"batch_size": 8 if name == "sft" else 4, "validation_split_percentage": 0}
+    flags |= SAME_AS_PEER[name] | {"max_length": 2048 if name in ("orpo", "dpo") else 1024}
     flags |= {"learning_rate": 2e-5, "lr_scheduler_type": "constant", "weight_decay": 0}
     flags |= {"adam_beta2": 0.999, "gradient_checkpointing": False, "num_eval_prompts": 0}
     if name == "ilql":  # one idle step saves random heads, from which both sides start

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import common, random_models
-from rlhf.fast.attention import DevicePacking
+from rlhf.fast.gpu_packing import DevicePacking
 from rlhf.logprobs import Tiling
 
 aten = torch.ops.aten
@@ -98,7 +98,7 @@ def stand_ins(flash: bool, compiled: bool) -> dict[str, Any]:
         "torch.nn.attention.varlen.varlen_attn": lambda *a, **_: OneKernel.apply(*a[:3]),
     }
     if flash:
-        found["rlhf.fast.attention.DevicePacking.padded"] = DevicePacking.flash
+        found["rlhf.fast.gpu_packing.DevicePacking.padded"] = DevicePacking.flash
     if not compiled:
         found["torch.nn.functional.rms_norm"] = lambda x, _, weight, eps: OneKernel.apply(x, weight)
     return found
@@ -137,6 +137,7 @@ def count(script: str, work: Path, flash: bool = True, **flags: Any) -> tuple[in
                     stack.enter_context(copies)
             yield
 
+    flags |= common.FULL_WORK.get(script, {})
     flags |= {"max_steps": 2, "batch_size": 32, "torch_dtype": "bfloat16", "device": "cpu"}
     flags |= {"validation_split_percentage": 0, "gradient_checkpointing": False}
     flags |= {"micro_batch_tokens": 16384, "cache_dir": work, "overwrite_output_dir": True}
@@ -149,7 +150,7 @@ def count(script: str, work: Path, flash: bool = True, **flags: Any) -> tuple[in
         around_micro_batches(script, as_on_a_gpu),
         inductor.patch(force_pointwise_cat=True),  # as it does on CUDA
         patch("rlhf.fast.probes.packing_for", DevicePacking),
-        patch("rlhf.fast.attention_op.packing_for", DevicePacking),
+        patch("rlhf.fast.compiled_packing.packing_for", DevicePacking),
     ):
         common.train_here(script, work / "run", **flags)
     return operations.launches, operations.waits + copies.waits

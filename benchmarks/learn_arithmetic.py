@@ -3,18 +3,18 @@
 import argparse
 import statistics
 import sys
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import common
+from examples import train_grpo
 from recipes import arithmetic
+from rlhf.flags import parse
 from rlhf.run.metrics import pass_at_k
 
 RECIPES = common.ROOT / "recipes"
 TASK = RECIPES / "arithmetic.py"
-LEVELS = {"word_problems": "small_", "arithmetic": ""}  # recipes → the prefix of their problems
 SCRIPTS = {"GRPO": "examples.train_grpo", "PPO": "train_ppo"}
 ROOM = 128  # tokens in which to finish an answer
 SFT_ROOM = 64  # more than RL gets, or the untouched model would finish almost nothing to imitate
@@ -27,7 +27,7 @@ def answers(model: Any, prompts: Any, output: Path, **flags: Any) -> list[dict[s
         (partial := output.with_suffix(".partial")).unlink(missing_ok=True)
         flags = {"max_new_tokens": ROOM, "num_samples": 1, "sampling_batch_size": 64} | flags
         flags |= {"model_name_or_path": model, "prompts_file": prompts, "output_file": partial}
-        flags["reward_fn"] = f"{TASK}:correct"
+        flags.setdefault("reward_fn", f"{TASK}:correct")
         common.execute([sys.executable, "-m", "sample", *common.words(**flags)])
         partial.rename(output)
     return common.read_log(output.parent, output.stem)
@@ -35,29 +35,28 @@ def answers(model: Any, prompts: Any, output: Path, **flags: Any) -> list[dict[s
 
 @dataclass
 class Study:
-    level: str
     work: Path
 
     def __post_init__(self) -> None:
-        self.grpo = tomllib.loads(self.recipe("GRPO").read_text(encoding="utf-8"))
-        self.start, self.prefix = self.grpo["model_name_or_path"], LEVELS[self.level]
+        self.grpo = vars(parse(train_grpo.Args, ["--config", str(self.recipe("GRPO"))]))
+        self.start = self.grpo["model_name_or_path"]
         self.work.mkdir(parents=True, exist_ok=True)
 
     def recipe(self, method: str) -> Path:
-        return RECIPES / f"{method.lower()}_{self.level}.toml"
+        return RECIPES / f"{method.lower()}_word_problems.toml"
 
     def first(self, count: int, part: str) -> Path:
-        rows = getattr(arithmetic, self.prefix + part)()[:count]
+        rows = getattr(arithmetic, f"small_{part}")()[:count]
         return common.write_rows(self.work / f"first-{part}.jsonl", rows)
 
     def measure(self, model: Any, name: str, sampled: bool) -> list[float]:
         result = []
         for part in ("held_out", "reworded"):
             output = self.work / f"{name}-{part}.jsonl"
-            rows = answers(model, f"{TASK}:{self.prefix}{part}", output, temperature=0)
+            rows = answers(model, f"{TASK}:small_{part}", output, temperature=0)
             result.append(statistics.fmean(row["reward"] for row in rows))
         if sampled:
-            flags = {"num_samples": SAMPLES, "temperature": self.grpo.get("temperature", 1)}
+            flags = {"num_samples": SAMPLES, "temperature": self.grpo["temperature"]}
             problems = self.first(SAMPLED_PROBLEMS, "held_out")
             rows = answers(model, problems, self.work / f"{name}-sampled.jsonl", **flags)
             starts = range(0, len(rows), SAMPLES)
@@ -70,7 +69,7 @@ class Study:
         """The right, finished answers among as many samples as GRPO draws."""
         prompts = self.first(self.grpo["max_steps"] * self.grpo["batch_size"], "train")
         flags = {"num_samples": self.grpo["group_size"], "max_new_tokens": SFT_ROOM}
-        flags["temperature"] = self.grpo.get("temperature", 1)
+        flags["temperature"] = self.grpo["temperature"]
         kept = [
             {"prompt": row["columns"]["prompt"], "completion": row["completion"]}
             for row in answers(self.start, prompts, self.work / "own-answers.jsonl", **flags)
@@ -81,7 +80,7 @@ class Study:
     def train(self, method: str, seed: int) -> Path:
         folder = self.work / f"{method}-{seed}"
         flags: dict[str, Any] = {"seed": seed, "num_eval_prompts": 0}
-        if (folder / "adapter_config.json").exists():
+        if (folder / "README.md").exists():  # the last thing that a run writes
             return folder
         if method in SCRIPTS:
             common.train(SCRIPTS[method], folder, config=self.recipe(method), **flags)
@@ -95,7 +94,6 @@ class Study:
 
 def options() -> argparse.ArgumentParser:
     parser, methods = common.options(__doc__), ["untouched", "SFT", *SCRIPTS]
-    parser.add_argument("--recipes", choices=LEVELS, default="word_problems")
     parser.add_argument("--only", nargs="+", choices=methods, default=methods)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     return parser
@@ -103,7 +101,7 @@ def options() -> argparse.ArgumentParser:
 
 def main() -> None:
     args = options().parse_args()
-    study = Study(args.recipes, args.work / args.recipes)
+    study = Study(args.work / "word_problems")
     common.table(["", "held out", "reworded", "pass@1", f"pass@{SAMPLES}"], [])
     for method in args.only:
         for seed in [0] if method == "untouched" else args.seeds:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import tomllib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,11 @@ from benchmarks.sentiment import (
     BUDGET,
     HELD_OUT,
     KL_COEF,
+    LORA,
     ONLINE,
     SEEDS,
-    STARTER,
+    TUNED,
+    TUNED_PPO,
     Result,
     Task,
     each,
@@ -27,13 +28,9 @@ from rlhf.pretrained.source import write_json
 CLEAR_GAP = 3.0  # of reward, for two samples to make a pair
 CROWDED = {"ORPO β 2": (-20, -20), "ILQL β 3": (8, -7), "ILQL β 6": (5, -13)}  # labels' offsets
 POINTS = common.ROOT / "docs/images/compare.json"
-ILQL_STARTER = common.ROOT / "recipes/ilql_starter.toml"
 Points = dict[str, list[Result]]  # a setting → its result for each seed
 
-RECIPE = tomllib.loads(STARTER.read_text(encoding="utf-8"))
-LORA = {name: RECIPE[name] for name in ("use_peft", "lora_rank", "lora_alpha")}
-OFFLINE = LORA | {"lr_scheduler_type": "linear", "gradient_checkpointing": False, "batch_size": 8}
-OFFLINE |= {"num_train_epochs": 1, "learning_rate": 2e-3}
+OFFLINE = LORA | {"num_train_epochs": 1, "learning_rate": 2e-3}
 
 
 def scored_samples(task: Task) -> list[dict[str, Any]]:
@@ -115,20 +112,19 @@ def dpo(task: Task) -> Points:
 def ilql(
     task: Task, name: str = "ilql", betas: tuple[float, ...] = (3, 6, 9), **changes: Any
 ) -> Points:
-    flags = {"config": ILQL_STARTER, "train_file": task.file("rewarded", scored_samples(task))}
+    flags = {"train_file": task.file("rewarded", scored_samples(task))}
     folders = [task.train("train_ilql", f"{name}-{s}", seed=s, **flags | changes) for s in SEEDS]
     return {f"β {beta}": [task.measure(folder, beta) for folder in folders] for beta in betas}
 
 
 def grpo(task: Task) -> Points:
-    names = ("learning_rate", "lr_scheduler_type", "mini_batch_size", "max_steps")
-    flags = LORA | ONLINE | {name: RECIPE[name] for name in names}
+    flags = ONLINE | TUNED | {"ppo_epochs": 1, "max_step_kl": 0}
     flags |= {"batch_size": 8, "group_size": 4, "beta": 0.07}  # PPO's κ over a group's spread
     return {"": on_each_seed(task, "examples.train_grpo", "grpo", **flags)}
 
 
 def ppo(task: Task) -> Points:
-    return {"": [task.measure(task.ppo("starter", seed)) for seed in SEEDS]}
+    return {"": on_each_seed(task, "train_ppo", "ppo", **ONLINE | TUNED_PPO)}
 
 
 METHODS: dict[str, Callable[[Task], Points]] = {

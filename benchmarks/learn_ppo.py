@@ -1,4 +1,4 @@
-"""The sentiment job: our PPO beside TRL 0.9.6 on equal settings, our tuned recipe, and GRPO."""
+"""The sentiment job: our PPO beside TRL 0.9.6 on equal settings."""
 
 import statistics
 from pathlib import Path
@@ -7,10 +7,8 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.jobs import ppo_job
-from rlhf.pretrained.source import read_json
 
-STEPS, SEEDS = 30, (0, 1, 2)  # the recipe was tuned on seeds from 10 up
-RECIPE = common.ROOT / "recipes/ppo_sentiment.toml"
+STEPS, SEEDS = 30, (0, 1, 2)
 
 
 def run_all(imdb: str, work: Path, reuse: bool) -> dict[str, list[Path]]:
@@ -32,14 +30,6 @@ def run_all(imdb: str, work: Path, reuse: bool) -> dict[str, list[Path]]:
             common.train(job.script, folder, max_grad_norm=0, **job.flags)
         if folder := due("ours, clipping gradients", f"ours-{seed}"):
             common.train(job.script, folder, **job.flags)
-        if folder := due("ours, ppo_sentiment.toml", f"tuned-{seed}"):
-            rows = job.flags["train_file"]
-            common.train(
-                job.script, folder, config=RECIPE, train_file=rows, seed=seed, num_eval_prompts=8
-            )
-    if folder := due("GRPO example, one seed", "grpo-0"):
-        changes = {"seed": 0, "batch_size": 8, "group_size": 4, "ppo_epochs": 2}
-        common.train("examples.train_grpo", folder, **job.flags | changes)
     return folders
 
 
@@ -55,24 +45,20 @@ def main() -> None:
             np.array([[r[k] for r in log] for log in logs])
             for k in ("env/reward_mean", "objective/kl")
         )
-        if (settings := folders[0] / "args.json").exists():  # our log has the baseline taken off
-            reward += read_json(settings).get("reward_baseline", 0)
         objective = reward - 0.2 * kl
         final = objective[:, -5:].mean(1)
         each = ", ".join(f"{x:.1f}" for x in final)
         rows.append(
             [label, reward[:, -5:].mean(), kl[:, -5:].mean(), statistics.fmean(final), each]
         )
-        if len(folders) > 1:
-            for axis, curves in zip(axes, (reward, kl, objective), strict=True):
-                colour, steps = ("silver", "black", "C0", "C2", "C1")[i], range(1, STEPS + 1)
-                axis.plot(steps, curves.mean(0), color=colour, label=label)
-                axis.fill_between(
-                    steps, curves.min(0), curves.max(0), color=colour, alpha=0.15, linewidth=0
-                )
+        for axis, curves in zip(axes, (reward, kl, objective), strict=True):
+            colour, steps = ("silver", "black", "C0", "C2")[i], range(1, STEPS + 1)
+            axis.plot(steps, curves.mean(0), color=colour, label=label)
+            low, high = curves.min(0), curves.max(0)
+            axis.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
     for axis, title in zip(axes, ("reward", "KL from the start", "reward − 0.2·KL"), strict=True):
         axis.set(title=title, xlabel="batch of 32 rollouts")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(common.ROOT / "docs/images/ppo.png")
     common.table(["last five batches", "reward", "KL", "objective", "by seed"], rows)
 

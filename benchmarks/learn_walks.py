@@ -58,7 +58,7 @@ def learn(
 ) -> list[float]:
     model = random_models.save_model(work / "model", "gpt2", NODES, seed, n_layer=6, n_embd=144)
     starts = [{"prompt": node, "graph": graph} for node in NODES[1:]] * 10
-    flags: dict[str, Any] = {
+    flags = common.TRLX_ILQL | {
         "model_name": model,
         "train_file": common.write_rows(work / "walks.jsonl", rows),
     }
@@ -67,7 +67,7 @@ def learn(
     flags |= {"eval_prompts_file": common.write_rows(work / "starts.jsonl", starts)}
     flags |= {"top_k": 10, "max_new_tokens": LONGEST - 1, "decode_beta": list(BETAS)}
     flags |= {"reward_fn": f"{__file__}:optimality", "sampling_batch_size": 200}
-    common.train("train_ilql", work / "run", lam=lam, **flags)
+    common.train("train_ilql", work / "run", **flags | {"lam": lam})
     return [common.read_log(work / "run")[-1][f"eval/reward@beta={beta}"] for beta in BETAS]
 
 

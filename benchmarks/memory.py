@@ -71,7 +71,7 @@ def check_creep(work: Path, steps: int) -> None:
         log = work / f"creep-{script}/metrics.jsonl"
         log.unlink(missing_ok=True)
         command = [sys.executable, f"train_{script}.py", *more, "--overwrite_output_dir"]
-        command += common.words(output_dir=log.parent, **flags)
+        command += common.words(output_dir=log.parent, **common.FULL_WORK[script] | flags)
         process = subprocess.Popen(
             command, cwd=common.ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )

@@ -23,9 +23,14 @@ from rlhf.pretrained import load_ilql_heads, load_policy
 BUDGET, HELD_OUT, NEW_TOKENS = 960, 120, 24  # scored samples to learn from; prompts; tokens
 SEEDS = (0, 1, 2)
 KL_COEF = 0.2  # the objective is reward − KL_COEF·KL
-REWARD_BASELINE = 3  # near a run's mean reward
 ONLINE = common.JUDGED | {"max_new_tokens": NEW_TOKENS}
-STARTER = common.ROOT / "recipes/ppo_starter.toml"
+# Tuned for this task's objective. Noise in the gradient spends KL and buys no reward, so an adapter
+# trains in many small updates, and a young value head is kept from moving the policy.
+LORA = {"use_peft": True, "lora_rank": 64}
+TUNED = LORA | {"max_steps": 30, "learning_rate": 1e-3, "mini_batch_size": 4, "temperature": 1}
+TUNED_PPO = TUNED | {"batch_size": 32, "group_size": 1, "init_kl_coef": 0.3, "max_step_kl": 0}
+TUNED_PPO |= {"standardize_rewards": False, "reward_baseline": 3}
+TUNED_PPO |= {"vf_coef": 0.001, "cliprange_value": 10}
 Result = dict[str, float]
 
 
@@ -56,10 +61,6 @@ class Task:
         shared |= {"num_eval_prompts": 0, "validation_split_percentage": 0}
         self.once(f"{name}-done", lambda: common.train(script, self.work / name, **shared | flags))
         return self.work / name
-
-    def ppo(self, name: str, seed: int, **changes: Any) -> Path:
-        flags = ONLINE | {"config": STARTER, "reward_baseline": REWARD_BASELINE, "seed": seed}
-        return self.train("train_ppo", f"{name}-{seed}", **flags | changes)
 
     @functools.cached_property
     def start(self) -> Policy:

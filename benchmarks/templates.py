@@ -107,7 +107,7 @@ def verdict(template: str, kind: str, row: dict[str, Any]) -> str:
     lost = words_of(row) - words_of([tokenizer.decode(s.ids) for s in sequences])
     checks = [bool(lost) == bool(item.notes), lost <= {"THINK"}]
     if kind != "reward":
-        start = [*sequences[0].is_answer, True].index(True)
+        start = sequences[0].prompt_length
         checks.append(
             at_inference(tokenizer, row) in (None, tokenizer.decode(sequences[0].ids[:start]))
         )

@@ -1,0 +1,109 @@
+"""What the scripts learn when they are given a model, rows, a reward and a budget, and no more."""
+
+import statistics
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from benchmarks import bookings, common
+from benchmarks.learn_arithmetic import TASK, answers
+from benchmarks.learn_compare import scored_samples
+from benchmarks.sentiment import ONLINE, SEEDS, Task
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
+BOOKINGS = bookings.__file__
+
+
+def train_once(script: str, folder: Path, **flags: Any) -> Path:
+    if not (folder / "README.md").exists():  # the last thing that a run writes
+        common.train(script, folder, num_eval_prompts=0, **flags)
+    return folder
+
+
+def share_right(model: Any, prompts: str, checker: str, output: Path, **flags: Any) -> float:
+    rows = answers(model, prompts, output, temperature=0, reward_fn=checker, **flags)
+    return statistics.fmean(row["reward"] for row in rows)
+
+
+def sentiment(args: Any, seed: int) -> None:
+    task = Task(args.imdb, args.work)
+    online = ONLINE | {"max_steps": 30}
+    runs = {name: (script, online) for name, script in ON_SAMPLES.items()}
+    runs["ILQL"] = "train_ilql", {"train_file": task.file("rewarded", scored_samples(task))}
+    for factor in (0.01, 100) if seed == SEEDS[0] else ():
+        runs[f"PPO × {factor}"] = "train_ppo", online | {"reward_weights": f"model={factor}"}
+    for name, (script, flags) in runs.items():
+        folder = task.train(
+            script, f"default-{name.replace(' × ', '-')}-{seed}", seed=seed, **flags
+        )
+        result = task.measure(folder, 6 if name == "ILQL" else None)
+        common.row(
+            ["sentiment", name, seed, f"reward {result['reward']:.1f}, KL {result['kl']:.1f}"]
+        )
+
+
+def word_problems(args: Any, seed: int) -> None:
+    for name, script in ON_SAMPLES.items():
+        path = common.ROOT / f"recipes/{name.lower()}_word_problems.toml"
+        recipe = tomllib.loads(path.read_text(encoding="utf-8"))
+        flags = {budget: recipe[budget] for budget in ("max_steps", "max_new_tokens")}
+        flags |= {"model_name_or_path": CHAT_MODEL, "reward_fn": f"{TASK}:correct", "seed": seed}
+        flags |= {"train_file": f"{TASK}:small_train", "validation_file": f"{TASK}:small_held_out"}
+        folder = train_once(script, args.work / f"defaults/words-{name}-{seed}", **flags)
+        problems, output = f"{TASK}:small_held_out", folder / "held-out.jsonl"
+        right = share_right(folder, problems, f"{TASK}:correct", output)
+        common.row(["word problems", name, seed, f"{right:.3f} right"])
+
+
+def booking(args: Any, seed: int) -> None:
+    work, checker = args.work / f"defaults/bookings-{seed}", f"{BOOKINGS}:correct"
+
+    def right(model: Any) -> str:
+        output = (work.parent if model == CHAT_MODEL else model) / "held-out.jsonl"
+        share = share_right(model, f"{BOOKINGS}:held_out", checker, output, max_new_tokens=32)
+        return f"{share:.2f}"
+
+    def train(name: str, script: str, start: Any, rows: Any, pairs: str = "", **flags: Any) -> Path:
+        """`pairs` names the script's metric of how many held-out pairs it ranks rightly."""
+        flags |= {"model_name_or_path": start, "train_file": rows, "seed": seed}
+        flags |= {"validation_file": f"{BOOKINGS}:held_out"} if pairs else {}
+        folder, results = work / name, []
+        if script != "train_reward":
+            train_once(script, folder, **flags)
+            results.append(f"right: {right(start)} to {right(folder)}")
+        elif not (folder / "README.md").exists():
+            common.train(script, folder, **flags)
+        if pairs:
+            before, *_, after = common.read_log(folder)
+            results.append(f"pairs: {before[f'eval/{pairs}']:.2f} to {after[f'eval/{pairs}']:.2f}")
+        common.row(["bookings", name, seed, "; ".join(results)])
+        return folder
+
+    first, more = f"{BOOKINGS}:train", f"{BOOKINGS}:more"
+    sft = train("SFT", "train_sft", CHAT_MODEL, first)
+    train("ORPO", "train_orpo", CHAT_MODEL, first, "rewards/accuracies")
+    train("reward", "train_reward", CHAT_MODEL, first, "accuracy")
+    train("DPO", "examples.train_dpo", sft, more, "accuracy")
+    for name, script in ON_SAMPLES.items():
+        train(name, script, sft, more, reward_fn=checker, max_steps=15)
+    answers(sft, more, work / "log.jsonl", reward_fn=checker, num_samples=2, max_new_tokens=32)
+    train("ILQL", "train_ilql", sft, work / "log.jsonl")
+
+
+TASKS = {"sentiment": sentiment, "word_problems": word_problems, "bookings": booking}
+
+
+def main() -> None:
+    parser = common.options(__doc__, "imdb")
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    args = parser.parse_args()
+    common.table(["task", "script", "seed", "held out"], [])
+    for name in args.only:
+        for seed in args.seeds:
+            TASKS[name](args, seed)
+
+
+if __name__ == "__main__":
+    main()
