@@ -24,7 +24,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rlhf.data import Prompt
-from rlhf.data.prompts import prompt_encoder, prompt_from_turns, read_prompts
+from rlhf.data.prompts import prompt_encoder, prompt_from_turns, prompts_to_sample
 from rlhf.flags import InferenceFlags, flag
 from rlhf.generate import generate
 from rlhf.messages import UserError, notice
@@ -84,7 +84,7 @@ def main(args: Args) -> list[Sample]:
     tokenizer = encoder.chat.tokenizer
     prompts = []
     if args.prompts_file:
-        prompts = read_prompts(args.prompts_file, encoder, args.rename_columns, args.encoding)
+        prompts = prompts_to_sample(args.prompts_file, encoder, args)
     reward = Reward(args, tokenizer=tokenizer)
     policy = load_policy(args, tokenizer)
     steer = None

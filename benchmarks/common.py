@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from rlhf.data import sources
-from rlhf.data.layouts import Columns
+from rlhf.data.columns import Columns
 from rlhf.flags import parse
 from rlhf.flags.groups import ModelFlags
 from rlhf.pretrained.load import choose_dtype

@@ -9,7 +9,10 @@ import transformers
 
 SOURCE = "cornell-movie-review-data/rotten_tomatoes"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PROMPTS = ["My verdict:", "In short:", "Our review:", "To sum up:", "One line:", "My take:"]
+# Many, since a prompt is either trained on or held out.
+WHOSE = ["My", "Our", "His", "Her", "Their", "One", "The final", "A short", "A quick", "An honest"]
+WHAT = "verdict review take opinion view summary impression judgement".split()
+PROMPTS = [f"{whose} {what}:" for whose in WHOSE for what in WHAT]
 
 
 def by_label(name: str = SOURCE) -> tuple[list[str], list[str]]:

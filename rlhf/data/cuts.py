@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,7 @@ class Cutter:
     max_prompt_length: int  # what a prompt keeps, however long its answer is
     is_chat: bool
     spares_headers: bool = True  # whether a chat is cut inside its messages
+    most_sequences: int = sys.maxsize  # into which a template may part one conversation
 
     def clip(self, value: Any) -> Any:
         """Drop the middle of any text or list too long for a cut to keep, before tokenizing."""
@@ -62,7 +64,8 @@ class Cutter:
         notes = self.template.left_out(clipped := self.clip(kept))
         excess = max(len(sequence.ids) for sequence in sequences) - self.max_length
         if excess <= 0:
-            return Item(Example(sequences), self.record, len(kept) < len(turns), notes, kept)
+            was_cut = len(kept) < len(turns) or len(sequences) > self.most_sequences
+            return Item(Example(sequences), self.record, was_cut, notes, kept)
         length = prompt_length(sequences)
         target = max(length - excess, self.max_prompt_length)
         cuts_inside = self.is_chat and self.spares_headers
@@ -94,7 +97,8 @@ class Cutter:
             return kept, build(kept)
 
         def too_long(count: int) -> bool:
-            return any(len(sequence.ids) > self.max_length for sequence in last(count)[1])
+            lengths = [len(sequence.ids) for sequence in last(count)[1]]
+            return max(lengths) > self.max_length or len(lengths) > self.most_sequences
 
         high = min(4, len(starts))  # doubling, so that the cost follows the limit, not the length
         while not too_long(high):

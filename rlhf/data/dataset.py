@@ -13,11 +13,13 @@ import torch
 
 from rlhf.batch import Example
 from rlhf.data import sources
-from rlhf.data.layouts import Columns, Skip
+from rlhf.data.columns import Columns
+from rlhf.data.layouts import Skip
 from rlhf.data.prompts import read_prompts
 from rlhf.data.reward_inputs import RewardEncoder
 from rlhf.data.settle import prompt_room, settle
 from rlhf.data.setup import native_form, policy_encoder
+from rlhf.data.split import hold_out, report_overlap, without
 from rlhf.data.store import Job, Report, Store, preview
 from rlhf.data.tokens import Encoder, Prompt
 from rlhf.flags.groups import MIN_EVAL_SAMPLES, GenerativeFlags, TrainingFlags
@@ -25,7 +27,6 @@ from rlhf.messages import UserError, notice, say
 
 Kind = Literal["answers", "pairs", "rewarded", "prompts", "reward_pairs"]
 FEW_PROMPTS = 16
-MOST_HELD_OUT = 512  # rows, by default
 
 
 @functools.lru_cache(maxsize=8)
@@ -43,6 +44,7 @@ class Data:
     train: np.ndarray  # indices into the store
     eval_store: Store
     eval: np.ndarray
+    files: list[Path]  # that the rows were read from
     eval_prompts: list[Prompt] = dataclasses.field(default_factory=list)
 
     @property
@@ -119,7 +121,11 @@ class Data:
         if args.eval_prompts_file:
             encoder.wrap_strings = self.is_chat
             prompts = read_prompts(
-                args.eval_prompts_file, encoder, args.rename_columns, args.encoding
+                args.eval_prompts_file,
+                encoder,
+                args.rename_columns,
+                args.encoding,
+                sources.named_by_rewards(args),
             )
             return prompts[: count if is_chosen else None]
         if is_chosen or not args.has_reward:
@@ -139,6 +145,10 @@ class Data:
         store, indices = self.eval_store, self.eval
         if not len(indices):
             store, indices = self.train_store, self.train
+        if self.args.data_version > 2:  # every prompt comes once before any comes again
+            rows = store.row_numbers[indices]
+            firsts = np.unique(store.prompt_keys[indices], return_index=True)[1]
+            indices = indices[np.argsort(~np.isin(rows, rows[firsts]), kind="stable")]
         items = [store[i] for i in indices[:count]]
         if self.kind == "prompts":
             return [self.encoder.as_prompt(item) for item in items]
@@ -152,22 +162,6 @@ class Data:
             except Skip as reason:
                 notice(f"no sample for one held-out row: {reason}")
         return prompts
-
-
-def held_out_count(rows: int, percentage: float | None) -> int:
-    """By default 5%, raised to make an evaluation mean something, though never above a fifth."""
-    if percentage is not None:
-        return math.ceil(rows * percentage / 100)
-    return min(max(rows // 20, MIN_EVAL_SAMPLES), math.ceil(rows / 5), MOST_HELD_OUT)
-
-
-def hold_out(store: Store, percentage: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split by the rows of the file, so that a conversation's prompts stay together."""
-    numbers = store.row_numbers
-    rows = np.unique(numbers)
-    count = min(held_out_count(len(rows), percentage), len(rows) - 1)
-    held = np.isin(numbers, np.random.RandomState(seed).permutation(rows)[:count])
-    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def cache_folder(cache_dir: str | None) -> Path:
@@ -187,6 +181,15 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     tokenizer, limit = settle(args, trains_on_samples=kind == "prompts")
     columns = Columns.of(args.rename_columns, getattr(args, "reward_column", "reward"))
     rows, held_rows = find_rows(args, columns)
+    inputs = [rows, *filter(None, [held_rows])]
+    if spec := getattr(args, "eval_prompts_file", None):
+        inputs.append(sources.from_files(spec, columns.is_known, encoding=args.encoding))
+        rows = without(rows, inputs[-1], args, columns.is_known) or rows
+    columns.check_found(row for source in inputs for _, row in source.read())
+    files, named = (
+        [path for source in inputs for path in source.paths],
+        sources.named_by_rewards(args),
+    )
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     native, max_length = native_form(rows, columns), args.max_length or limit
@@ -201,13 +204,23 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         usage["reward_input"] = getattr(args, "reward_input", None) or default
         job = Job(columns, RewardEncoder(encoder, usage["reward_input"]).pairs, kind, False)
     else:
-        job = Job(columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)))
+        job = Job(
+            columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)), named
+        )
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
     date = args.template_date if "strftime_now" in str(templates) else None
     lengths = (encoder.max_length, encoder.max_prompt_length)
-    reading = (kind, usage, columns, lengths, encoder.wrap_strings, job.has_reward_fn)
+    reading = (
+        kind,
+        usage,
+        columns,
+        lengths,
+        encoder.wrap_strings,
+        job.has_reward_fn,
+        sorted(named),
+    )
     settings = str(
         [reading, args.data_version, templates, date, tokenizer.special_tokens_map, vocabulary]
     )
@@ -217,14 +230,18 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     if args.preview:
         preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
     say(str(store.report))
+    refuse_if_mostly_skipped(args, rows, store.report)
     advise(args, encoder, kind, store.report)
     if held_rows:
         eval_store = Store(held_rows, job, settings, *where)
         say(f"held-out {eval_store.report}")
+        refuse_if_mostly_skipped(args, held_rows, eval_store.report)
         train, held = np.arange(len(store)), np.arange(len(eval_store))
     else:
-        train, held = hold_out(store, args.validation_split_percentage, args.seed)
+        train, held = hold_out(store, args)
     train, held = train[: args.max_train_samples], held[: args.max_eval_samples]
+    if held_rows and args.max_steps != 0:
+        report_overlap(store, train, eval_store)
     say(f"examples: {0 if args.max_steps == 0 else len(train)} to train on, {len(held)} held out")
     if args.preview:
         raise SystemExit(0)
@@ -236,12 +253,22 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     # The tokenizer's own may be several templates, one for tools, so it is left as it is.
     if usage["chat"] and not (tokenizer.chat_template and args.template_name in ("auto", "model")):
         tokenizer.chat_template = encoder.chat.source
-    data = Data(args, kind, encoder, usage, store, train, eval_store, held)
+    data = Data(args, kind, encoder, usage, store, train, eval_store, held, files)
     if kind == "rewarded" and len(data.train_rewards().unique()) == 1:
         raise UserError("every row has the same reward, so none is better. Check --reward_column.")
     if isinstance(args, GenerativeFlags):  # now, while a mistake in them costs nothing
         data.eval_prompts = data.find_eval_prompts(args, prompt_room(args, limit))
     return data
+
+
+def refuse_if_mostly_skipped(args: TrainingFlags, rows: sources.Rows, report: Report) -> None:
+    if 100 * report.faulty > args.max_skipped_percentage * report.read and not args.preview:
+        why, (count, place) = max(report.skipped.items(), key=lambda entry: entry[1][0])
+        raise UserError(
+            f"{report.faulty} of the {report.read} rows of {rows.name} cannot be used. For "
+            f"{count}, first {place}: {why}. To go on without them, give "
+            "--max_skipped_percentage 100."
+        )
 
 
 def advise(args: TrainingFlags, encoder: Encoder, kind: Kind, report: Report) -> None:
@@ -270,5 +297,9 @@ def find_rows(args: TrainingFlags, columns: Columns) -> tuple[sources.Rows, sour
     else:
         rows = sources.from_files(name, known, encoding=args.encoding)
     if args.validation_file:
-        return rows, sources.from_files(args.validation_file, known, True, args.encoding)
+        held = sources.from_files(args.validation_file, known, True, args.encoding)
+        if rest := without(rows, held, args, known):
+            return rest, held
+        notice("--validation_file names all the training files, so a part of them is held out")
+        return rows, None
     return rows, None if args.validation_split_percentage == 0 else held

@@ -9,7 +9,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +27,7 @@ TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
+NEXT_KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -70,18 +71,34 @@ def check_size(row: Any, place: str) -> None:
     raise UserError(f"{place}: {TOO_DEEP}")
 
 
-def json_values(file: IO[str], path: Path) -> Rows:
+def wrapped_array(text: str, at: int, is_known: Callable[[str], bool]) -> int | None:
+    """Where the rows begin, if the object at `at` is {..., "data": [rows]}."""
+    decode = json.JSONDecoder().raw_decode
+    with suppress(ValueError, RecursionError):
+        while key := NEXT_KEY.match(text, at):
+            if key[1] in WRAPPERS and text.startswith("[", key.end()):
+                return key.end()
+            if is_known(key[1]):
+                break
+            _, at = decode(text, key.end())
+    return None
+
+
+def json_values(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
     """JSON and JSON Lines, under either name, by one call of Python's decoder for each row.
 
     `json.load` would hold a whole array in memory, at several times the size of its file.
     """
     decode = json.JSONDecoder(parse_float=Decimal).raw_decode
     text, at, line, in_array, ended = "", 0, 1, False, False
+    in_wrapper = False  # an object too large to decode at once, whose array is read row by row
     while True:
         start = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
         if text[at : at + 1] == ("]" if in_array else "["):
             at, in_array = at + 1, not in_array
+            if in_wrapper and not in_array:  # make an object of the wrapper's remaining keys
+                text, at = '{"": 0' + text[at:], 0
             continue
         try:
             value, end = decode(text, at)
@@ -91,7 +108,10 @@ def json_values(file: IO[str], path: Path) -> Rows:
             # No token spans lines, so only a fault in the last line can be for want of more text.
             if not ended and text.find("\n", getattr(error, "pos", 0)) < 0:
                 if len(text) - at > MAX_ROW_CHARACTERS:
-                    raise UserError(f"{path}, line {line}: {TOO_LARGE}") from None
+                    if in_array or (rows := wrapped_array(text, at, is_known)) is None:
+                        raise UserError(f"{path}, line {line}: {TOO_LARGE}") from None
+                    line, at, in_wrapper = line + text.count("\n", at, rows), rows, True
+                    continue
                 more = file.read(max(CHUNK, len(text) - at))
                 text, at, ended = text[at:] + more, 0, not more
                 continue
@@ -103,12 +123,14 @@ def json_values(file: IO[str], path: Path) -> Rows:
             raise UserError(
                 f"{path}, line {line}: this row is not valid JSON ({fault}). Mend it or remove it."
             ) from None
-        yield f"line {line}", value
+        if in_array or not in_wrapper:
+            yield f"line {line}", value
+        in_wrapper &= in_array
         line, at = line + text.count("\n", at, end), end
 
 
 def read_json(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
-    for place, value in json_values(file, path):
+    for place, value in json_values(file, path, is_known):
         is_wrapper = isinstance(value, dict) and not any(map(is_known, value))
         inner = next((value[key] for key in WRAPPERS if key in value), None) if is_wrapper else None
         if isinstance(inner, list):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.data.nested import follow, nesting_advice
+from rlhf.data.nested import nesting_advice
 from rlhf.data.turns import (
     SPELLINGS,
     Fields,
@@ -48,58 +48,11 @@ class Record:
     unused: list[str] = field(default_factory=list)  # columns that hold something and were not read
     excluded_by: str = ""  # the column that marks the row as not for training
     own_columns: dict[str, Any] = field(default_factory=dict)  # those that `columns` leaves out
+    is_inferred: bool = False  # the prompt is what a pair's sides share, so may end in an answer
 
     @property
     def is_conversation(self) -> bool:
         return self.form not in ("text", "strings")
-
-
-@dataclass
-class Columns:
-    """How the names in a file become the names that layouts know."""
-
-    renames: dict[str, str]
-    reward: str = "reward"
-
-    @staticmethod
-    def of(pairs: list[str], reward: str = "reward") -> "Columns":
-        renames = (pair.lower().split("=", 1) for pair in pairs)
-        return Columns({old.strip(): new.strip() for old, new in renames}, reward.strip().lower())
-
-    def name(self, written: str) -> str:
-        plain = written.strip().lstrip("\ufeff").lower()
-        plain = self.renames.get(plain, plain)
-        means_something = plain in {*KNOWN, self.reward, *self.renames.values()}
-        return plain if means_something else written.strip()
-
-    def is_known(self, written: str) -> bool:
-        name = self.name(written)
-        has_path = any(old.startswith(f"{name.lower()}.") for old in self.renames)
-        return name in KNOWN or name == self.reward or name.lower() in LAYOUT_NAMES or has_path
-
-    def rename(self, row: Any) -> dict[str, Any]:
-        if not isinstance(row, dict):
-            raise Skip("the row is not an object with named columns")
-        renamed: dict[str, Any] = {}
-        # A column renamed on purpose replaces one that had that name already.
-        for written in sorted(row, key=lambda written: written.strip().lower() in self.renames):
-            name = self.name(written)
-            on_purpose = written.strip().lower() in self.renames
-            if name in renamed and name in {*KNOWN, self.reward} and not on_purpose:
-                raise UserError(f"two columns both read as {name}. Remove or rename one.")
-            renamed[name] = row[written]
-        if len(renamed) > 1 and all(written == value for written, value in row.items()):
-            raise Skip("the row repeats the header")
-        paths = [old for old in self.renames if "." in old]
-        fields = Fields(row) if paths else {}
-        for path in paths:
-            root, new = path.partition(".")[0], self.renames[path]
-            if path in fields or (root not in fields and new in fields):
-                continue  # a column has that very name, or this file is flat
-            if root in TEXT_NAMES and root not in self.renames.values():
-                renamed.pop(root, None)  # or a layout would read it too
-            renamed[new] = follow(row, path)
-        return renamed
 
 
 def asked(row: Fields) -> tuple[list[Turn], str]:
@@ -167,7 +120,7 @@ def pair_record(row: Fields, names: str) -> Record:
     (*history, better), (*other_history, worse) = sides
     if history != other_history:
         raise Skip("chosen and rejected differ before their last answer")
-    pair = [better, worse]
+    pair, is_inferred = [better, worse], False
 
     if any(turn["role"] == "user" for turn in history):
         if repeats(prompt, history):
@@ -189,8 +142,9 @@ def pair_record(row: Fields, names: str) -> Record:
             )
         if all(text.startswith(start) and text != start for text in texts):
             better["content"], worse["content"] = (text[len(start) :] for text in texts)
-        prompt = turns_of(start, "user")
-    return Record(prompt + history, form, pair, n_prompt=len(prompt + history))
+        prompt, is_inferred = turns_of(start, "user"), not prompt
+    turns = prompt + history
+    return Record(turns, form, pair, n_prompt=len(turns), is_inferred=is_inferred)
 
 
 def answered_record(row: Fields) -> Record:

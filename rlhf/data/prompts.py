@@ -3,8 +3,9 @@
 from collections import Counter
 
 from rlhf.data import sources
+from rlhf.data.columns import Columns
 from rlhf.data.cuts import Item
-from rlhf.data.layouts import Columns, Record, Skip, Turn, recognise
+from rlhf.data.layouts import Record, Skip, Turn, recognise
 from rlhf.data.settle import prompt_room, settle
 from rlhf.data.setup import policy_encoder
 from rlhf.data.tokens import Encoder, Prompt
@@ -35,17 +36,35 @@ def prompt_from_turns(turns: list[Turn], encoder: Encoder) -> Prompt:
 
 
 def read_prompts(
-    spec: RowSource, encoder: Encoder, renames: list[str], encoding: str | None = None
+    spec: RowSource,
+    encoder: Encoder,
+    renames: list[str],
+    encoding: str | None = None,
+    used: frozenset[str] = frozenset(),
 ) -> list[Prompt]:
-    """One prompt for each row of a file or function, in order: a conversation's last."""
+    """One prompt for each row of a file or function, in order: a conversation's last.
+
+    A notice names each column that is neither in the prompt nor among those `used`.
+    """
     columns = Columns.of(renames)
     rows = sources.from_files(spec, columns.is_known, encoding=encoding)
     items = []
     for place, row in rows.read():
         try:
-            items.append(encoder.last_prompt(recognise(columns.rename(row))))
+            record = recognise(columns.rename(row))
+            items.append(encoder.last_prompt(record))
         except (Skip, UserError) as reason:
             raise UserError(f"{place} gives no prompt: {reason}. Mend it or remove it.") from None
+        items[-1].notes |= {f"unused: {x}" for x in columns.unused(row, record, "", used)}
     if not items:
         raise UserError(f"{rows.name} is empty. Give a file with prompts.")
     return reported(items, encoder)
+
+
+def prompts_to_sample(spec: RowSource, encoder: Encoder, args: ModelFlags) -> list[Prompt]:
+    """`read_prompts`, where the file is all that the flags' renames and rewards can refer to."""
+    columns = Columns.of(args.rename_columns)
+    rows = sources.from_files(spec, columns.is_known, encoding=args.encoding)
+    columns.check_found(row for _, row in rows.read())
+    used = sources.named_by_rewards(args)
+    return read_prompts(spec, encoder, args.rename_columns, args.encoding, used)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rlhf.batch import Example, Sequence, common_prefix
+from rlhf.batch import Sequence, common_prefix
 from rlhf.data.cuts import Item, prompt_length
 from rlhf.data.layouts import Record
 from rlhf.data.templates import Template
@@ -60,7 +60,7 @@ class RewardEncoder:
         check_pair(record)
         return [self.encoder.check_sides_differ(self.read(record))]
 
-    def completion(self, prompt: Prompt, text: str) -> Example:
+    def completion(self, prompt: Prompt, text: str) -> Item:
         """A sample, after its prompt as turns or as text, whichever this model reads."""
         answer = {"role": "assistant", "content": text, "prefill": prompt.prefill}
         turns = prompt.turns if self.form == "chat" else [{"role": "user", "content": prompt.text}]
@@ -68,9 +68,9 @@ class RewardEncoder:
         record = Record(turns, form, [answer], prompt.tools, n_prompt=len(turns))
         record.template_kwargs = prompt.template_kwargs
         try:
-            return self.read(record).example
+            return self.read(record)
         except Skip:  # a sample cannot be skipped, so if need be the cut takes headers too
-            return self.read(record, spare_headers=False).example
+            return self.read(record, spare_headers=False)
 
 
 def after_prompt(prompt: list[int], whole: list[int]) -> Sequence:

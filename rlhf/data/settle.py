@@ -24,6 +24,8 @@ def settle(args: ModelFlags, trains_on_samples: bool = False) -> tuple[Any, int]
     if isinstance(args, TrainingFlags):
         if args.learning_rate is None:
             args.learning_rate = learning_rate(args.learning_rate_at_7b, config, args.use_peft)
+        if getattr(config, "quantization_config", None) and "merge_lora" not in args.given:
+            args.merge_lora = False  # nothing can be merged into weights that are stored quantized
     else:  # a model is sampled as its run sampled it
         for name, value in source.sampling().items():
             if hasattr(args, name) and not args.is_chosen(name):

@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rlhf.data.columns import Columns
 from rlhf.data.formats import open_text, reading
-from rlhf.data.layouts import Columns, Skip, recognise
+from rlhf.data.layouts import Skip, recognise
 from rlhf.data.sources import Rows
 from rlhf.data.templates import Template
 from rlhf.data.tokens import Encoder

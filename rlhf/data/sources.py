@@ -4,17 +4,19 @@ import functools
 import glob
 import hashlib
 import importlib.util
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlhf.data import formats
 from rlhf.data.turns import SPELLINGS
-from rlhf.flags.groups import Function, RowSource, require
+from rlhf.flags.groups import Function, RowSource, ScoringFlags, require
 from rlhf.messages import UserError, first_line, notice
+from rlhf.pretrained.written import is_run_output
 
 IsKnown = Callable[[str], bool]
 KINDS = ", ".join(formats.SUFFIXES)
@@ -26,6 +28,7 @@ class Rows:
     name: str
     read: Callable[[], Iterator[tuple[str, Any]]]  # (place, row), from the start each time
     digest: Callable[[], str]  # changes whenever the rows do
+    paths: list[Path] = field(default_factory=list)  # if our own readers read them
 
 
 def from_files(
@@ -50,6 +53,8 @@ def from_files(
         inside = sorted(match.rglob("*")) if match.is_dir() else []
         shown = [p for p in inside if not any(n[0] == "." for n in p.relative_to(match).parts)]
         files = [p for p in shown if p.is_file()] if match.is_dir() else [match]
+        # A run's files are no data, unless the pattern ends in their very name.
+        files = [p for p in files if p.name == root.name or not is_run_output(p)]
         data = [p for p in files if formats.suffix_of(p) in formats.SUFFIXES or p == root]
         if others := [p.name for p in files if p not in data]:
             notice(f"not read, as their type is unknown: {', '.join(others[:5])}")
@@ -79,7 +84,7 @@ def from_paths(
                 digests.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
         return str([digests, encoding])
 
-    return Rows(name, read, digest)
+    return Rows(name, read, digest, paths)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -96,7 +101,7 @@ def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
         return datasets.load_from_disk(name)
     builder = datasets.load_dataset_builder(name, config, cache_dir=cache_dir)
     files = builder.config.data_files if Path(name).is_dir() else {}
-    splits = {str(split): [Path(file) for file in files[split]] for split in files}
+    splits = {str(s): [p for p in map(Path, files[s]) if not is_run_output(p)] for s in files}
     suffixes = {formats.suffix_of(path) for paths in splits.values() for path in paths}
     if splits and suffixes <= set(formats.SUFFIXES) - {".parquet"}:
         return splits
@@ -169,7 +174,7 @@ def choose_splits(name: str, splits: dict[str, Rows]) -> tuple[Rows, Rows | None
         raise UserError(f"{name} has no train split, only {', '.join(splits)}. Use --train_file.")
     names = [train.replace("train", word) for word in HELD_OUT] if train else []
     held_out = next((splits[split] for split in names if split in splits), None)
-    return splits[train or next(iter(splits))], held_out
+    return splits[train] if train else next(iter(splits.values())), held_out
 
 
 @functools.cache
@@ -193,3 +198,10 @@ def load_function(spec: Function, flag: str) -> Callable[..., Any]:
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{flag}: {file} has no function {name}. Check the name.")
     return function
+
+
+def named_by_rewards(args: Any) -> frozenset[str]:
+    """The columns that the reward functions name, in lower case."""
+    specs = args.reward_functions().values() if isinstance(args, ScoringFlags) else []
+    signatures = [inspect.signature(load_function(spec, "--reward_fn")) for spec in specs]
+    return frozenset(name.lower() for signature in signatures for name in signature.parameters)

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,23 +17,20 @@ import numpy as np
 from filelock import FileLock
 
 from rlhf.batch import Example, Sequence
+from rlhf.data.columns import Columns
 from rlhf.data.cuts import Item
-from rlhf.data.layouts import LABELS, Columns, Record, recognise
+from rlhf.data.layouts import LABELS, Record, recognise
 from rlhf.data.sources import Rows
-from rlhf.data.turns import Fields, Skip, is_filled
+from rlhf.data.turns import Skip
 from rlhf.messages import UserError, progress, say
 from rlhf.text import added_text
 
 CHUNK_ROWS = 256  # the digests are chained by chunk, so this is part of the stored format
 MAX_REASONS = 50
-IGNORED = {  # the columns that a layout reads, and a kind of example does not use
-    "answers": ["rejected"],
-    "rewarded": [*LABELS],
-    "prompts": ["completion", "chosen", "rejected", *LABELS],
-}
+NOT_FOR_TRAINING = "not for training"  # how the reasons end for skips that the rows ask for
 
 Chunk = list[tuple[int, tuple[str, Any]]]  # (number, (place, row))
-Encoded = tuple[list[tuple[int, list[float], str]], "Report"]  # (number, rewards, a line of JSON)
+Encoded = tuple[list[tuple[list[int], list[float], str]], "Report"]  # (keys, rewards, its JSON)
 
 
 def digest(value: Any) -> str:
@@ -64,6 +62,11 @@ class Report:
             else:
                 setattr(self, name, digest([old, new]) if isinstance(old, str) else old + new)
 
+    @property
+    def faulty(self) -> int:
+        """The rows that were skipped against their author's wish."""
+        return sum(n for why, (n, _) in self.skipped.items() if not why.endswith(NOT_FOR_TRAINING))
+
     def __str__(self) -> str:
         skipped = self.read - self.used
         text = f"rows: read {self.read}, used {self.used}, cut {self.cut}, skipped {skipped}"
@@ -87,19 +90,16 @@ class Job:
     encode: Callable[[Record], list[Item]]
     kind: str
     has_reward_fn: bool
+    named: frozenset[str] = frozenset()  # the columns that a reward function names
 
     def items(self, row: Any) -> tuple[Record, list[Item], set[str]]:
         """A row's record, its examples, and a line for each part of it that they leave unused."""
         record = recognise(self.columns.rename(row))
         reward = self.columns.reward if self.kind == "rewarded" and not record.pair else ""
         if record.excluded_by not in ("", reward, *(LABELS if self.kind != "answers" else ())):
-            raise Skip(f"its {record.excluded_by} column marks it as not for training")
-        items, given = self.encode(record), Fields(record.columns)
-        ignored = {given.find(name) for name in IGNORED.get(self.kind, [])}
-        names = {*record.unused, *(name for name in ignored if is_filled(given.get(name)))}
-        names -= {reward, *(given if self.kind == "prompts" and self.has_reward_fn else ())}
-        flags = "--reward_fn, ILQL's --reward_column or --rename_columns"
-        notes = {f"the column {name}. {flags} {name}=NEW can use it" for name in names}
+            raise Skip(f"its {record.excluded_by} column marks it as {NOT_FOR_TRAINING}")
+        items = self.encode(record)
+        notes = self.columns.unused(row, record, self.kind, self.named | {reward})
         return record, items, notes.union(*(item.notes for item in items))
 
     def __call__(self, chunk: Chunk) -> Encoded:
@@ -114,6 +114,7 @@ class Job:
                 raise UserError(f"{place}: {error}") from None
             for note in sorted(notes):
                 tally(report.unused, note, f"row {number} ({place})")
+            keys = keys_of(record)
             report.used += 1
             report.cut += any(item.was_cut for item in items)
             report.chat += record.is_conversation
@@ -129,11 +130,24 @@ class Job:
                 )
                 for s in sequences:
                     report.answer_ids += set(itertools.compress(s.ids, s.is_answer))
-                stored.append((number, rewards, line + "\n"))
+                stored.append(([number, *keys], rewards, line + "\n"))
                 tokens.append([[[s.ids, s.is_answer] for s in sequences], rewards])
             columns.append(record.columns)
         report.tokens_digest, report.columns_digest = digest(tokens), digest(columns)
         return stored, report
+
+
+def keys_of(record: Record) -> list[int]:
+    """Hashes of a row's prompt and of the whole row, whatever their case and spacing."""
+    roles = [turn["role"] for turn in record.turns] + ["assistant"]
+    first_answer = roles.index("assistant", roles.index("user"))
+    end = len(record.turns) if record.form == "text" else record.n_prompt or first_answer
+    whole = [turn["content"] for turn in record.turns + record.pair]
+    prompt = whole[:end]
+    if record.is_inferred and (question := re.match(r"(?s).*[?:\n]", prompt[0])):
+        prompt = [question[0]]
+    plain = ([" ".join(text.casefold().split()) for text in texts] for texts in (prompt, whole))
+    return [int(digest(texts)[:13], 16) for texts in plain]  # 52 bits, which a float64 holds
 
 
 def is_glued(record: Record) -> bool:
@@ -188,9 +202,9 @@ class Store:
             why = f"\n{self.report}" if self.report.read else " It is empty: give a file with rows."
             raise UserError(f"{rows.name} has no row that this script can use.{why}")
         self.lines, table = np.memmap(lines, mode="r"), np.load(index)
-        self.row_numbers = table[:, 0].astype(int)  # the examples of one row are held out together
-        self.offsets = np.append(0, table[:, 1].cumsum()).astype(int)
-        self.rewards = table[:, 2:]  # [examples, 2], filled up with NaN
+        self.row_numbers, self.prompt_keys, self.row_keys = table[:, :3].astype(int).T
+        self.offsets = np.append(0, table[:, 3].cumsum()).astype(int)
+        self.rewards = table[:, 4:]  # [examples, 2], filled up with NaN
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -207,14 +221,14 @@ def write(chunks: Iterator[Encoded], lines: Path, index: Path, summary: Path) ->
     try:
         with bar, partial.open("wb") as file:
             for stored, counts in chunks:
-                for number, rewards, line in stored:
-                    table.extend([number, file.write(line.encode()), *rewards, np.nan, np.nan][:4])
+                for keys, rewards, line in stored:
+                    table.extend([*keys, file.write(line.encode()), *rewards, np.nan, np.nan][:6])
                 report.add(counts)
                 bar.update(counts.read)
             file.flush()
             os.fsync(file.fileno())
         lines.unlink(missing_ok=True)
-        np.save(index, np.reshape(table, (-1, 4)))
+        np.save(index, np.reshape(table, (-1, 6)))
         summary.write_text(json.dumps(vars(report)), encoding="utf-8")
         partial.replace(lines)  # last, so that a store is whole or missing
     finally:

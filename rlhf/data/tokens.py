@@ -1,15 +1,22 @@
 """Records → token ids, with the trained tokens marked."""
 
+import copy
 import functools
+import itertools
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlhf.batch import Sequence
 from rlhf.data.cuts import Cutter, Item, prompt_length
 from rlhf.data.layouts import Record, reward_of
-from rlhf.data.templates import Template
+from rlhf.data.templates import USER, Template
 from rlhf.data.turns import Skip, Turn, as_turns, has_text, is_trained
 
+FEW_ANSWERS = 8
+# Each sequence of a conversation repeats its history, so their total grows as the square.
+MOST_SEQUENCES = 64
+MOST_TOKENS = 2**17  # more prompts than that are taken from it only while they total less
 NO_ANSWER, MARKED = "the answer is missing or empty", "the answer is marked as not for training"
 
 
@@ -27,6 +34,11 @@ class Prompt:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     own_columns: dict[str, Any] = field(default_factory=dict)  # such as `question` and `system`
     on_request: dict[str, Any] = field(default_factory=dict)  # for a reward function that names it
+
+    @property
+    def key(self) -> str:
+        """The same for all samples of one prompt. Later turns of a rollout change only the text."""
+        return str(self.turns or self.text)
 
 
 def check_pair(record: Record) -> None:
@@ -55,10 +67,13 @@ def exchange(template: Template, history: list[Turn], answer: Turn) -> Sequence:
     raise Skip("the answer cannot be tokenized apart from its prompt")
 
 
-def every_answer(template: Template, max_length: int, turns: list[Turn]) -> list[Sequence]:
+def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
     """Train on each answer after exactly the ids that it would follow at inference."""
+    template, answers = cutter.template, [i for i, turn in enumerate(turns) if is_trained(turn)]
+    if len(answers) > FEW_ANSWERS and (whole := piece_by_piece(template, turns, answers)):
+        return [whole]
     sequences: list[Sequence] = []
-    for i in (i for i, turn in enumerate(turns) if is_trained(turn)):
+    for i in answers:
         sequence = exchange(template, turns[:i], turns[i])
         if i < len(turns) - 1 and template.is_transcript:
             del sequence.ids[-1], sequence.is_answer[-1]
@@ -66,9 +81,37 @@ def every_answer(template: Template, max_length: int, turns: list[Turn]) -> list
             sequence.is_answer[:n] = sequences.pop().is_answer  # one sequence serves both
         sequence.continues = bool(sequences)
         sequences.append(sequence)
-        if len(sequence.ids) - prompt_length(sequences[:1]) > max_length:  # no later answer fits
+        is_full = len(sequence.ids) - prompt_length(sequences[:1]) > cutter.max_length
+        if is_full or len(sequences) > cutter.most_sequences:  # no later answer fits
             break
     return sequences
+
+
+def piece_by_piece(template: Template, turns: list[Turn], answers: list[int]) -> Sequence | None:
+    """The same in linear time, or None if the template does more than append each turn.
+
+    What an answer adds is learnt from a conversation that begins at the answer before it.
+    """
+
+    def through(template: Template, history: list[Turn], i: int) -> Sequence:
+        sequence = exchange(template, history, turns[i])
+        if i < len(turns) - 1 and template.is_transcript:
+            del sequence.ids[-1], sequence.is_answer[-1]
+        return sequence
+
+    whole, scratch = through(template, turns[: answers[0]], answers[0]), copy.copy(template)
+    for previous, i in itertools.pairwise(answers):
+        scratch.written = []
+        try:
+            before = through(scratch, [USER], previous).ids
+            after = through(scratch, [USER, *turns[previous:i]], i)
+        except Skip:
+            return None
+        if after.ids[: len(before)] != before:
+            return None
+        whole.ids += after.ids[len(before) :]
+        whole.is_answer += after.is_answer[len(before) :]
+    return whole if whole.ids == through(template, turns[: answers[-1]], answers[-1]).ids else None
 
 
 def to_train_on(item: Item) -> Item:
@@ -125,6 +168,7 @@ class Encoder:
             template, is_chat = self.typed.ending_like(self.chat), False
         cutter = Cutter(record, template.for_row(record), *lengths, is_chat)
         cutter.spares_headers = self.version > 1
+        cutter.most_sequences = MOST_SEQUENCES if self.version > 2 else sys.maxsize
         return cutter, prompt, rest
 
     def last_answers(self, record: Record, answers: list[Turn]) -> Item:
@@ -143,7 +187,7 @@ class Encoder:
         end = max((i + 1 for i, turn in enumerate(turns) if is_trained(turn)), default=0)
         if not end:
             raise Skip(MARKED if any(turn.get("train") is False for turn in rest) else NO_ANSWER)
-        build = functools.partial(every_answer, cutter.template, self.max_length)
+        build = functools.partial(every_answer, cutter)
         return [to_train_on(cutter.fit(turns[:end], build))]
 
     def check_sides_differ(self, item: Item) -> Item:
@@ -172,11 +216,17 @@ class Encoder:
             record = replace(record, turns=[text], form="strings", n_prompt=1)
         cutter, prompt, rest = self.prepare(record)
         limit = cutter.max_length = self.max_prompt_length
-        turns, items = prompt + rest + record.pair[:1], []
+        turns = prompt + rest + record.pair[:1]
+        items: list[Item] = []
         roles = [*(turn["role"] for turn in turns), None]
         system = [i for i, role in enumerate(roles) if role == "system"]
         ends = [i + 1 for i in range(len(turns)) if roles[i] == "user" != roles[i + 1]]
-        for end in [len(prompt)] if prompt else ends[-only_last:]:
+        ends = [len(prompt)] if prompt else ends[-only_last:]
+        tokens = 0
+        for end in ends:
+            if len(items) >= cutter.most_sequences and tokens > MOST_TOKENS:
+                items[0].notes.add("the last questions of a very long conversation")
+                break
             start = max(end - limit, 0)  # a turn takes a token at least, so no older one can fit
             history = [turns[i] for i in system if i < start] + turns[start:end]
             answer = turns[end : end + 1]
@@ -185,6 +235,7 @@ class Encoder:
             if not item.example.sequences[0].ids or not (cutter.is_chat or has_text(history[-1])):
                 raise Skip("the prompt is empty")
             item.record = replace(record, turns=item.kept, pair=answer)
+            tokens += len(item.example.sequences[0].ids)
             items.append(item)
         return items
 

@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any
 
+from rlhf.data.formats import check_size
+
 Turn = dict[str, Any]  # role and content; "train": False keeps it out of the loss
 
 SPELLINGS = {  # of several that a row has, the first that holds something is read
@@ -37,6 +39,7 @@ ROLES = {
     "ipython": "tool",
 }
 TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -106,13 +109,21 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def python_literal(text: str) -> Any:
+    # Python would join two strings that no comma parts.
+    if re.search(r"\0\s*\0", QUOTED.sub("\0", text)):
+        raise Skip("a list lacks commas, as numpy prints one. Save the column as JSON")
+    return ast.literal_eval(text)
+
+
 def structured(value: Any) -> Any:
     """A string may hold JSON, even encoded twice, or a Python literal, as pandas writes lists."""
     try:
         while isinstance(value, str):
-            value = ast.literal_eval(value) if re.match(r"[\[{\s]+'", value) else json.loads(value)
+            value = python_literal(value) if re.match(r"[\[{\s]+'", value) else json.loads(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise Skip("messages, tools or arguments are not valid JSON") from None
+    check_size(value, "a cell")
     return value
 
 

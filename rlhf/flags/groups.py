@@ -29,7 +29,7 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
     for a list typed as a,b; `repeatable`, for one whose values add up if it is given again; `path`,
     which a config file may give relative to itself; `may_change`, for one that may differ when a
     run resumes; `model`, for one that names a model, whose weights must then stay the same; and
-    `before`, its value in checkpoints that are older than the flag, if that is not its default.
+    `in_old_runs`, its value in checkpoints that are older than the flag, if not its default.
     """
     metadata = {"help": help, **rules}
     if isinstance(default, list):
@@ -116,7 +116,7 @@ class ModelFlags(Flags):
                                             '{"enable_thinking": false}', may_change=True)
     template_date: str | None = flag(None, "YYYY-MM-DD, for a template that writes the date; if "
                                      "unset, the day on which the run began", may_change=True)
-    data_version: int = flag(3, "of the rules by which rows are cut, split and shuffled. A "
+    data_version: int = flag(3, "of the rules for cuts, splits, shuffles and dropout. A "
                              "resumed run keeps its own", at_least=1, at_most=3)
 
     source = cast(Any, None)  # not a flag: where `settle` has found the model's files
@@ -196,9 +196,12 @@ class DataFlags(Flags):
                                         path=True, may_change=True)
     validation_file: RowSource | None = flag(None, "held-out rows", path=True, may_change=True,
                                              aliases=["validation_file_dir"])
-    validation_split_percentage: float | None = flag(None, "rows held out if there are no others; "
-                                                     "if unset, 5, or more of a small file; 0: "
-                                                     "none", at_least=0, below=100)
+    validation_split_percentage: float | None = flag(None, "prompts held out if there are no "
+                                                     "others; if unset, 5, or more of a small "
+                                                     "file; 0: none", at_least=0, below=100)
+    max_skipped_percentage: float = flag(50.0, "stop if more of the rows cannot be used",
+                                         at_least=0, at_most=100, may_change=True,
+                                         in_old_runs=100.0)
     max_train_samples: int | None = flag(None, "train on only the first so many", at_least=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most so many", at_least=1)
     preprocessing_num_workers: int = flag(1, "processes that tokenize", at_least=1, may_change=True)
@@ -421,7 +424,7 @@ class RolloutFlags(GenerativeFlags):
         0.1,
         "a step stops updating once a token's KL from the policy that sampled it is higher; 0: off",
         at_least=0,
-        before=0.0,
+        in_old_runs=0.0,
     )
 
     @property
@@ -429,7 +432,8 @@ class RolloutFlags(GenerativeFlags):
         return self.batch_size
 
     @property
-    def shuffled_together(self) -> int:
+    def shuffle_unit(self) -> int:
+        """The rollouts that a shuffle keeps side by side: a group."""
         return self.rollouts_per_step // self.batch_size if self.data_version > 2 else 1
 
     @property

@@ -120,22 +120,23 @@ def as_of(record: dict[str, Any], cls: type) -> dict[str, Any]:
     """A run's recorded settings, with the values that flags added since then stood at."""
     # Until it was a flag, the version of the data's rules was that of the format.
     defaults, stored = cls(), {"data_version": record.get("format", 1)} | record["settings"]
-    return {
-        name: stored.get(name, rules.get("before", getattr(defaults, name)))
-        for name, (_, rules) in declared(cls).items()
-    }
+    settings = {}
+    for name, (_, rules) in declared(cls).items():
+        value = stored.get(name, getattr(defaults, name))
+        settings[name] = rules.get("in_old_runs", value) if stored.get(name) is None else value
+    return settings
 
 
 def stored_record(folder: Path) -> dict[str, Any]:
     """That of the newest checkpoint, or else of a finished run. The run reports any damage."""
     checkpoints = [p for p in folder.glob("checkpoint-*") if re.fullmatch(r"\D+\d+", p.name)]
     checkpoints.sort(key=lambda path: int(path.name.rpartition("-")[2]), reverse=True)
-    for checkpoint in checkpoints:
-        with suppress(OSError, ValueError):
-            return json.loads((checkpoint / "state.json").read_bytes())
-    with suppress(OSError, ValueError):
-        usage = json.loads((folder / "rlhf.json").read_bytes())
-        return usage | {"settings": json.loads((folder / "args.json").read_bytes())}
+    for path in [*(checkpoint / "state.json" for checkpoint in checkpoints), folder / "rlhf.json"]:
+        with suppress(OSError, ValueError, TypeError):
+            record = dict(json.loads(path.read_bytes()))
+            with suppress(OSError, ValueError):  # a later launch may have made the run longer
+                record["settings"] = dict(json.loads((folder / "args.json").read_bytes()))
+            return record
     return {}
 
 
@@ -159,6 +160,7 @@ def complete(args: Flags) -> None:
     for name, (_, rules) in declared(type(args)).items():
         if (value := getattr(args, name)) != getattr(defaults, name):
             setattr(args, name, as_typed(name, value, hints[name], rules))
+            args.given |= {name}  # it may have been assigned, or set by `dataclasses.replace`
     if getattr(args, "resume", False) and getattr(args, "output_dir", ""):
         inherit(args)
     args.check()

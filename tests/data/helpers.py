@@ -1,7 +1,8 @@
 from pathlib import Path
 
 from benchmarks.templates import tokenizer_for
-from rlhf.data.layouts import Columns, recognise
+from rlhf.data.columns import Columns
+from rlhf.data.layouts import recognise
 from rlhf.data.setup import make_encoder
 from rlhf.data.store import marked
 from tests import tiny

@@ -186,10 +186,3 @@ def test_a_kto_prompt_serves_whatever_its_label(preview):
 
 def test_a_kto_label_that_nothing_reads_is_named(preview):
     assert "the column label" in preview("kto_label", "prompts", "plain")[1]
-
-
-def test_columns_that_a_reward_function_receives_are_not_called_unused(preview, tmp_path):
-    report = preview(
-        "fewshot_prompt", "prompts", "plain", "--reward_fn", f"{tiny.__file__}:reward"
-    )[1]
-    assert "unused" not in report

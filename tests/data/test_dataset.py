@@ -275,7 +275,7 @@ def test_rows_that_were_right_keep_the_fingerprint_of_the_first_release(load, tm
         {"text": "the cat sat", "label": 0},
     ]
     words = ["--train_file", tiny.write(tmp_path / "a.jsonl", rows), "--max_length", 512]
-    words += ["--reward_fn", f"{tiny.__file__}:reward"]
+    words += ["--reward_fn", f"{tiny.__file__}:reward", "--max_skipped_percentage", 100]
     words += ["--tokenizer_name_or_path", ROOT / "tests/fixtures/format-1/model"]
     data = load(*words, kind=kind)
     assert hashlib.sha256(data.fingerprint.encode()).hexdigest()[:16] == FIRST_RELEASE[kind]

@@ -6,7 +6,8 @@ import json
 import pytest
 
 from rlhf.data import formats
-from rlhf.data.layouts import Columns, reward_of
+from rlhf.data.columns import Columns
+from rlhf.data.layouts import reward_of
 from rlhf.data.sources import from_files
 from rlhf.messages import UserError
 from tests.data.helpers import record

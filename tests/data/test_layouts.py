@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from rlhf.data.layouts import Columns, Skip, recognise, reward_of
+from rlhf.data.columns import Columns
+from rlhf.data.layouts import Skip, recognise, reward_of
 from rlhf.messages import UserError
 from tests.data.helpers import chat, encoder, record, shown
 

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from rlhf.data.layouts import Columns, Skip, recognise
+from rlhf.data.columns import Columns
+from rlhf.data.layouts import Skip, recognise
 from tests.data.helpers import chat, encoder, record, shown
 
 PAIR = {"chosen": chat("2+2?", "4"), "rejected": chat("2+2?", "5")}

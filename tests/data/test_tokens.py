@@ -146,8 +146,8 @@ def test_a_reward_model_gets_one_bos(form):
 
 def test_a_chat_reward_model_reads_a_transcript_as_turns():
     reader, text = RewardEncoder(encoder("hh"), "chat"), "\n\nHuman: a\n\nAssistant:"
-    example = reader.completion(Prompt([], text, chat(text)), " b")
-    assert tiny.tokenizer().decode(example.sequences[0].ids) == text + " b</s>"
+    item = reader.completion(Prompt([], text, chat(text)), " b")
+    assert tiny.tokenizer().decode(item.example.sequences[0].ids) == text + " b</s>"
 
 
 @pytest.mark.parametrize("kind", ["answers", "pairs", "prompts", "chat", "text"])
@@ -202,12 +202,14 @@ def test_a_reward_model_scores_a_sample_as_it_was_trained(form):
     pair = record(row | {"chosen": " so", "rejected": " not"})
     reader = RewardEncoder(enc, form)
     trained = reader.pairs(pair)[0].example.sequences[0]
-    [scored] = reader.completion(enc.as_prompt(enc.last_prompt(pair)), " so").sequences
+    [scored] = reader.completion(enc.as_prompt(enc.last_prompt(pair)), " so").example.sequences
     text = enc.chat.tokenizer.decode(scored.ids, skip_special_tokens=True)
     assert scored.ids == trained.ids and re.search('"find".*system: S.*Q.*It is so', text)
 
 
 def test_a_sample_is_scored_even_if_its_system_text_does_not_fit():
     reader = RewardEncoder(encoder("hh", max_length=16), "chat")
-    [scored] = reader.completion(Prompt([], "", chat("a", system=" dog" * 50)), "ok").sequences
+    [scored] = reader.completion(
+        Prompt([], "", chat("a", system=" dog" * 50)), "ok"
+    ).example.sequences
     assert len(scored.ids) == 16 and tiny.tokenizer().decode(scored.ids).endswith(" ok</s>")
