@@ -11,8 +11,8 @@ from rlhf.generate import Completion
 from rlhf.messages import UserError
 from rlhf.reward import label_score
 from rlhf.run import Reward, Sample
+from rlhf.run.classifier import Classifier
 from rlhf.run.reward_functions import call_reward_fn
-from rlhf.run.scoring import classifier_scorer
 from tests import tiny
 
 SENTIMENT = ("NEGATIVE", "POSITIVE")
@@ -20,7 +20,7 @@ SENTIMENT = ("NEGATIVE", "POSITIVE")
 
 def scorer(folder, **flags):
     args = GenerativeFlags(torch_dtype="float32", device="cpu", max_prompt_length=99, **flags)
-    score = classifier_scorer(args, str(folder), resident=False)
+    score = Classifier(args, str(folder), resident=False)
     return lambda prompts, completions: score(
         [Prompt([], text, [{"role": "user", "content": text}]) for text in prompts], completions
     )
@@ -100,7 +100,8 @@ def test_a_reward_function_gets_only_the_columns_that_it_takes():
 TAGS = """
 def raw(prompts, completions, raw_completions):
     assert completions in (["4", "4", "4"], ["5"] * 3)
-    return [float(text == "<ans>4</ans>") for text in raw_completions]
+    want = ["<ans>4</ans>", "<ans>4</ans>!", "<ans>4</ans>"]
+    return [float(text == x) for text, x in zip(raw_completions, want)]
 
 def plain(prompts, completions, **columns):
     return [len(columns)] * len(prompts)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 
 from torch import Tensor
 
@@ -32,8 +33,7 @@ def standard_error(scores: list[float], prompts: list[Prompt]) -> float:
         return math.nan
     mean, sums = statistics.fmean(scores), dict[str, float]()
     for score, prompt in zip(scores, prompts, strict=True):
-        key = str(prompt.turns or prompt.text)  # later turns of a rollout change only the text
-        sums[key] = sums.get(key, 0) + score - mean
+        sums[prompt.key] = sums.get(prompt.key, 0) + score - mean
     variance = sum(x * x for x in sums.values()) * len(sums) / max(len(sums) - 1, 1)
     plain = statistics.stdev(scores) / math.sqrt(len(scores))
     return max(math.sqrt(variance) / len(scores), plain)
@@ -44,14 +44,21 @@ def pass_at_k(n: int, right: int, k: int) -> float:
     return 1 - math.comb(n - right, k) / math.comb(n, k)
 
 
+def reward_details(samples: list[Sample]) -> dict[str, float]:
+    """The mean of each part of the reward, and the share of the samples with each gap."""
+    gaps = Counter(gap for sample in samples for gap in sample.reward_gaps)
+    details = mean_of([sample.reward_parts for sample in samples])
+    details |= {gap: count / len(samples) for gap, count in gaps.items()}
+    return {f"reward/{name}": x for name, x in details.items()}
+
+
 def reward_summary(samples: list[Sample], scores: list[float]) -> dict[str, float]:
     """The mean score, its standard error, the number of samples, and the mean of each part."""
-    parts = mean_of([sample.reward_parts for sample in samples])
     return {
         "reward": statistics.fmean(scores),
         "reward_stderr": standard_error(scores, [sample.prompt for sample in samples]),
         "reward_count": len(scores),
-    } | {f"reward/{name}": x for name, x in parts.items()}
+    } | reward_details(samples)
 
 
 def sampler_gap(samples: list[Sample], logp: Tensor | None) -> dict[str, float]:

@@ -20,6 +20,7 @@ class Sample:
     tags: dict[str, float] = field(default_factory=dict)
     _: KW_ONLY
     reward_parts: dict[str, float] = field(default_factory=dict)  # of a combined reward, unweighted
+    reward_gaps: list[str] = field(default_factory=list)  # NAME/none for a None, and model/cut
 
     def as_example(self) -> Example:
         """The sampled ids themselves: encoding the text again could give others."""

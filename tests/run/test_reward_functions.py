@@ -10,8 +10,10 @@ from rlhf.flags import GenerativeFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
 from rlhf.run import Reward, Sample
+from rlhf.run.metrics import reward_summary
 from tests import running, tiny
 from tests.data.helpers import chat
+from tests.run.test_distributed import assert_same_run
 
 SAMPLES = [Sample(Prompt([], text, chat(text)), Completion([5], text, True)) for text in "ab"]
 
@@ -103,3 +105,53 @@ async def exits_in_a_task(prompts):
 def test_a_function_cannot_end_the_run_as_a_success(name):
     with pytest.raises(UserError, match=r"called sys.exit\(0\)"):
         reward_of(name)(SAMPLES)
+
+
+def negative(completions):
+    return [{"a": -3, "b": -1}.get(text) for text in completions]
+
+
+def test_none_is_counted_and_neither_wins_nor_loses_in_its_group():
+    prompt = Prompt([], "q", chat("q"), reference="b")
+    group = [Sample(prompt, Completion([5], text, True)) for text in "abc"]
+    assert reward_of("negative", "one")(group) == [-2, 0, -1]
+    assert reward_summary(group, [0] * 3)["reward/negative/none"] == 1 / 3
+    over = reward_of("negative", "one", reward_over_reference=True)
+    assert over(group) == [-2, 0, -1]
+    prompt.reference = "c"  # which has no score, so no answer is above or below it
+    assert over(group) == [0, 0, 0] and all(s.reward_gaps == ["negative/none"] for s in group)
+
+
+def sometimes(completions):
+    return [None if len(text) % 2 else -len(text) for text in completions]
+
+
+def test_none_reaches_wandb_and_does_not_depend_on_the_ranks(train):
+    pytest.importorskip("wandb")
+    flags = {"reward_fn": [f"{__file__}:sometimes", running.REWARD_FN], "max_steps": 1}
+    folder = train("grpo", batch_size=3, num_eval_prompts=5, report_to="wandb", **flags)
+    assert 0 < running.steps(folder)[0]["reward/sometimes/none"] < 1
+    assert_same_run(train("grpo", ranks=2, batch_size=3, num_eval_prompts=5, **flags), folder)
+
+
+def test_a_stop_string_reaches_raw_completions():
+    tokenizer, seen = tiny.tokenizer(), []
+
+    def function(completions, raw_completions):
+        seen.extend([*completions, *raw_completions])
+        return [0]
+
+    args = GenerativeFlags(reward_fn=function, stop_sequences=["</answer>"])
+    completion = Completion(tokenizer.encode("<answer>4 </answer>\n"), "<answer>4", True)
+    Reward(args, tokenizer=tokenizer)([Sample(Prompt([5], "q", chat("q")), completion)])
+    assert seen == ["<answer>4", "<answer>4 </answer>"]
+
+
+def test_texts_that_a_reward_model_cuts_are_counted(saved, capsys):
+    args = GenerativeFlags(reward_model_name_or_path=saved("bert", ("score",)))
+    prompt = Prompt([], "a", chat("a"))
+    samples = [Sample(prompt, Completion([5], " cat" * n, True)) for n in (1, 2, 3, 99)]
+    summary = reward_summary(samples, Reward(args)(samples))
+    assert (
+        summary["reward/model/cut"] == 0.25 and "1 of 4 texts were cut" in capsys.readouterr().err
+    )

@@ -56,9 +56,9 @@ def test_a_sum_over_the_reference_on_two_ranks_and_after_a_resume(train, monkeyp
         parts = row["reward_parts"]
         assert parts["length"] == len(row["completion"]) - len(row["columns"]["chosen"])
         assert row["reward"] == parts["length"] + 0.5 * parts["raw"]
-    half = train("ppo", ranks=2, max_steps=2, reward_weights="raw=0.5", **settings)
+    half = train("ppo", ranks=2, max_steps=2, save_steps=2, reward_weights="raw=0.5", **settings)
     with pytest.raises(UserError, match="--reward_weights was"):
-        train("ppo", half, resume=True, **settings)
+        train("ppo", half, resume=True, reward_weights="raw=1", **settings)
     monkeypatch.chdir(running.ROOT)  # the same files, by other paths
     settings["reward_fn"] = [f"tests/run/test_scoring.py:{name}" for name in ("length", "raw")]
     train("ppo", half, ranks=2, resume=True, reward_weights="raw=0.5", **settings)
@@ -132,7 +132,7 @@ def test_one_prompt_has_the_error_of_its_samples_and_one_sample_has_none():
         ("ppo", {"num_eval_prompts": 256}, 3, 3),
         ("ppo", {"eval_temperature": 0}, 3, 3),
         ("ppo", {"validation_split_percentage": 30}, 90, 90),
-        ("sft", {}, 4, 4),
+        ("sft", {"validation_split_percentage": 5}, 4, 4),
         ("sft", {"reward_fn": LENGTH, "validation_split_percentage": 30}, 64, 64),
     ],
 )
@@ -140,7 +140,7 @@ def test_how_many_samples_an_evaluation_has(
     argv, tmp_path, capsys, script, settings, distinct, count
 ):
     rows = [{"prompt": f"film {i}", "completion": " good"} for i in range(300)]
-    settings = {"num_eval_prompts": None, "validation_split_percentage": None} | settings
+    settings = {"num_eval_prompts": None, "validation_split_percentage": 1} | settings
     words = argv(script, tmp_path, data=tiny.write(tmp_path / "a.jsonl", rows), **settings)
     args = parse(running.module_of(script).Args, words)
     data = load_data(args, "prompts" if script == "ppo" else "answers")
