@@ -41,10 +41,6 @@ def is_plain_rms_norm(layer: Any) -> bool:
     return torch.allclose(layer(x), RMSNorm(layer, torch.float32)(x), rtol=1e-5, atol=1e-7)
 
 
-def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0].to(dtype)
-
-
 @torch.no_grad()
 def replace_slow_layers(model: Backbone) -> None:
     for name, layer in list(model.net.named_modules()):
@@ -52,10 +48,6 @@ def replace_slow_layers(model: Backbone) -> None:
             model.net.set_submodule(name, nn.GELU(approximate="tanh"))
         elif model.device.type in ("cpu", "cuda") and is_plain_rms_norm(layer):
             model.net.set_submodule(name, RMSNorm(layer, model.dtype).eval())
-        elif type(layer).__module__.startswith("bitsandbytes"):
-            # Autocast does not reach these layers, which answer in the type that they are given.
-            layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))
-            layer.train()  # in eval() its CPU layers repack into a form with no backward
 
 
 def for_few_tokens(weight: Tensor) -> Tensor:

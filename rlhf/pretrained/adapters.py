@@ -242,7 +242,7 @@ def merge_adapter(net: Any) -> None:
         net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
 
 
-def drop_lora_dropout(net: Any) -> None:
+def set_lora_dropout(net: Any, dropout: float) -> None:
     for layer in net.modules():
         if isinstance(layer, LoRA):
-            layer.dropout = 0.0
+            layer.dropout = dropout

@@ -16,6 +16,7 @@ from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
 from rlhf.model import Backbone, Policy
 from rlhf.pretrained import adapters
+from rlhf.pretrained.fingerprints import check_base
 from rlhf.pretrained.source import Source, loading, position_limit
 
 F = TypeVar("F", bound=ModelFlags)
@@ -128,6 +129,7 @@ def load_net(
         del net
         net, missing = read_net(args, source, classifier, num_labels=1)
     if source.adapter:
+        check_base(source)
         adapters.fit_vocabulary(net, source)
     grown, head = grow_vocabulary(net, tokenizer), []
     if new_head:
@@ -188,7 +190,10 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
     """`new` names the modules with fresh weights, which must train even under LoRA."""
     refuse_untrainable(net, args, source)
     if args.use_peft and source.adapter:
-        if ignored := sorted(args.given & set(ADAPTER_SHAPE)):
+        if args.data_version > 2:  # dropout belongs to a run, and not to what an adapter has learnt
+            adapters.set_lora_dropout(net, args.lora_dropout)
+            net.adapter_config["lora_dropout"] = args.lora_dropout
+        if ignored := sorted(args.given & set(ADAPTER_SHAPE) - {"lora_dropout"}):
             notice(f"--{', --'.join(ignored)}: no effect, as {source.adapter} keeps its own")
         if frozen := [n for n in new if not next(net.get_submodule(n).parameters()).requires_grad]:
             raise UserError(
@@ -214,6 +219,10 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
+def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].to(dtype)
+
+
 def place(model: Backbone, device: torch.device) -> None:
     """Move each weight to the device in its final type. Frozen matrices take the compute type."""
     net = model.net
@@ -229,6 +238,10 @@ def place(model: Backbone, device: torch.device) -> None:
             p.data = p.data.to(device, torch.float32 if exact else model.dtype, copy=True)
     if not is_quantized(net):
         net.to(device)  # its buffers
+    for layer in (m for m in net.modules() if type(m).__module__.startswith("bitsandbytes")):
+        # Autocast does not reach these layers, which answer in the type that they are given.
+        layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))
+        layer.train()  # in eval() its CPU layers repack into a form with no backward
 
 
 def flags_if_inexact(model: Backbone, args: F, tokenizer: Any) -> F | None:

@@ -48,7 +48,7 @@ def load_policy(
             adapters.merge_adapter(net)
         net.requires_grad_(False)
     if not lora_dropout:
-        adapters.drop_lora_dropout(net)
+        adapters.set_lora_dropout(net, 0.0)
 
     policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
     load.place(policy, device)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,6 +50,15 @@ def loading(what: str) -> Iterator[None]:
 
     try:
         yield
+    except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "PytorchStream|magic number", str(error)
+        ):
+            raise
+        raise UserError(
+            f"cannot load {what}: its weights are a pickle of more than tensors, which could run "
+            "code, or are damaged. Save it again with save_pretrained, as safetensors."
+        ) from None
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         remedy = "Check that its files are whole, and that this version of transformers reads them."
         if "trust_remote_code" in str(error):

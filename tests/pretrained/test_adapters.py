@@ -124,17 +124,14 @@ def test_new_tokens_train_under_lora(train):
     ] == pytest.approx(running.read_log(folder)[-1]["eval/loss"], abs=1e-5)
 
 
-def test_an_end_token_that_a_frozen_head_cannot_learn_is_named(train, tmp_path, capsys):
-    train("sft", use_peft=True)
-    assert "never stop" not in capsys.readouterr().err
+@pytest.mark.parametrize("script", ["sft", "ppo"])
+def test_an_end_token_that_a_frozen_head_cannot_learn_is_refused(train, tmp_path, script):
     net = plain(tiny.save(tmp_path / "model", "llama"))
     net.lm_head.weight.data[-10:] = net.lm_head.weight.data[0]
     net.save_pretrained(tmp_path / "model")
-    train("sft", model=tmp_path / "model", use_peft=True)
-    assert (
-        "cannot tell </s>" in (warning := capsys.readouterr().err)
-        and "--modules_to_save lm_head" in warning
-    )
+    with pytest.raises(UserError, match="cannot tell </s>.*never stop.*--modules_to_save lm_head"):
+        train(script, model=tmp_path / "model", use_peft=True)
+    train(script, model=tmp_path / "model", use_peft=True, modules_to_save="lm_head")
 
 
 @pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
@@ -187,7 +184,7 @@ def test_an_adapter_is_saved_though_the_one_that_it_began_from_is_gone(train, sa
     assert json.loads(config)["base_model_name_or_path"] == str(saved())
 
 
-def test_added_tokens_in_spare_rows_that_a_frozen_head_cannot_learn(train, tmp_path, capsys):
+def test_added_tokens_in_spare_rows_that_a_frozen_head_cannot_learn(train, tmp_path):
     tokenizer = tiny.tokenizer()
     net = tiny.model("llama", len(tokenizer) + 8)
     net.lm_head.weight.data[-8:] = 0
@@ -196,8 +193,63 @@ def test_added_tokens_in_spare_rows_that_a_frozen_head_cannot_learn(train, tmp_p
     tokenizer.save_pretrained(tmp_path / "model")
     rows = [{"prompt": "good:", "completion": "<yes>"}, {"prompt": "bad:", "completion": "<no>"}]
     flags = {"model": tmp_path / "model", "data": tiny.write(tmp_path / "a.jsonl", rows * 3)}
-    train("sft", use_peft=True, max_steps=1, **flags)
-    assert "cannot tell <yes>, <no> from" in capsys.readouterr().err
+    with pytest.raises(UserError, match="cannot tell <yes>, <no> from"):
+        train("sft", use_peft=True, max_steps=1, **flags)
     flags |= {"modules_to_save": "lm_head", "max_steps": 30, "learning_rate": 0.01}
     assert running.steps(train("sft", use_peft=True, **flags))[-1]["loss"] < 0.5
-    assert "cannot tell" not in capsys.readouterr().err
+
+
+def replace_weights(folder):
+    net = plain(folder)
+    net.transformer.ln_f.weight.data += 0.1
+    net.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_an_adapter_is_not_merged_into_other_weights(train, tmp_path, capsys, older):
+    adapter = train("sft", model=tiny.save(tmp_path / "base"), use_peft=True)
+    if older:  # its run recorded the base only in args.json
+        usage = json.loads((adapter / "rlhf.json").read_bytes())
+        del usage["base_fingerprint"]
+        (adapter / "rlhf.json").write_text(json.dumps(usage), encoding="utf-8")
+    merge = {"use_peft": True, "merge_lora": True, "max_steps": 0}
+    train("sft", model=adapter, **merge)
+    replace_weights(tmp_path / "base")
+    with pytest.raises(UserError, match="base has other weights"):
+        train("sft", model=adapter, **merge)
+    train("sft", model=tmp_path / "base", peft_path=adapter, **merge)
+    assert "base has other weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [(replace_weights, "other weights"), (lambda base: base.rename(f"{base}-2"), "cannot load")],
+)
+def test_a_base_that_changes_during_the_run_costs_only_the_merge(
+    train, tmp_path, monkeypatch, change, message
+):
+    base, save = tiny.save(tmp_path / "base"), Run.save_model
+    monkeypatch.setattr(Run, "save_model", lambda run: (change(tmp_path / "base"), save(run)))
+    with pytest.raises(UserError, match=message):
+        train("sft", tmp_path / "out", model=base, use_peft=True, merge_lora=True)
+    config = json.loads((tmp_path / "out/adapter_config.json").read_bytes())
+    assert config["base_model_name_or_path"] == base
+
+
+def test_dropout_is_the_runs_own_and_not_the_starting_adapters(train):
+    start = train("sft", use_peft=True, lora_dropout=0.5, learning_rate=0.01)
+    losses = [
+        running.steps(train("dpo", model=start, use_peft=True, lora_dropout=p))[0]["loss"]
+        for p in (None, 0, 0.5)
+    ]
+    assert [abs(loss - math.log(2)) < 1e-6 for loss in losses] == [True, True, False]
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_pickled_model_gets_a_message(train, tmp_path, damaged):
+    net = plain(tiny.save(tmp_path / "model"))
+    (tmp_path / "model/model.safetensors").unlink()
+    torch.save(net, path := tmp_path / "model/pytorch_model.bin")
+    path.write_bytes(path.read_bytes()[: 999 if damaged else None])
+    with pytest.raises(UserError, match="cannot load the model"):
+        train("sft", model=tmp_path / "model")

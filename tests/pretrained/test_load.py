@@ -115,10 +115,14 @@ def test_a_checkpoint_that_is_stored_quantized(wide, train, tmp_path, capsys):
     )
     net.save_pretrained(stored := tmp_path / "stored")
     tiny.tokenizer().save_pretrained(stored)
-    for flags, remedy in [({}, "Add --use_peft"), ({"use_peft": True, "merge_lora": True}, "Drop")]:
+    for flags, remedy in [
+        ({}, "Add --use_peft"),
+        ({"use_peft": True, "merge_lora": True}, "--merge_lora false"),
+    ]:
         with pytest.raises(UserError, match=f"stored quantized.*{remedy}"):
             train("sft", model=stored, **flags)
 
+    assert (train("grpo", model=stored, defaults=True) / "adapter_config.json").exists()
     adapter = train("sft", model=stored, use_peft=True, temperature=0, learning_rate=0.01)
     same = train("sft", model=wide, use_peft=True, load_in_4bit=True, learning_rate=0.01)
     losses = [[row["loss"] for row in running.steps(folder)] for folder in (adapter, same)]

@@ -1,0 +1,70 @@
+"""Telling whether a model's files still hold the weights that they held."""
+
+import zlib
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from rlhf.messages import UserError, notice
+from rlhf.pretrained.source import Source, loading, read_record
+
+
+def few_values(x: Tensor) -> Tensor:
+    """Up to 128 of them, evenly spread."""
+    return x.detach().flatten()[:: max(x.numel() // 64, 1)]
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def fingerprint(source: Source, with_adapter: bool = True) -> int | None:
+    """A few values of every tensor tell two models apart, and read quickly."""
+    marks, adapter = [], source.adapter if with_adapter else None
+    for where, config in ((source.base, "config.json"), (adapter, "adapter_config.json")):
+        if not where or not (found := source.file(config, where)):
+            continue
+        folder = Path(found).parent
+        files = sorted(folder.glob("*model*.safetensors"))
+        for path in files:
+            with loading(str(path)), safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    values = few_values(file.get_tensor(name)).float().numpy()
+                    marks.append(zlib.crc32(values.tobytes()))
+        if not files:
+            marks += [checksum(path) for path in folder.glob("*model*.bin")]
+    return sum(marks) if marks else None
+
+
+def recorded_base(source: Source) -> int | None:
+    """The fingerprint of the model on which an adapter was trained, if its run left one."""
+    if "base_fingerprint" in (usage := source.usage()):
+        return usage["base_fingerprint"]
+    # Before that key, a run recorded the model that it began with, which may be the base.
+    for path in (Path(source.adapter or "", name) for name in ("state.json", "args.json")):
+        if usage and path.is_file():
+            record = read_record(path)
+            settings, run = record.get("settings", record), record.get("run", record)
+            start = Path(settings.get("model_name_or_path", "")).resolve()
+            if start == Path(source.base).resolve() and not settings.get("peft_path"):
+                return run.get("models", {}).get("model_name_or_path")
+    return None
+
+
+def check_base(source: Source) -> None:
+    """On other weights an adapter gives nonsense, and merging would make that permanent."""
+    if (then := recorded_base(source)) is None or fingerprint(source, False) in (then, None):
+        return
+    changed = f"{source.base} has other weights than those that {source.adapter} was trained on"
+    if source.name != source.adapter:  # the user has chosen this base
+        notice(changed)
+        return
+    raise UserError(
+        f"{changed}. Put the old ones back, or give them as --model_name_or_path and the adapter "
+        "as --peft_path."
+    )
