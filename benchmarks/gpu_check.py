@@ -35,6 +35,7 @@ from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
 from rlhf.model import Policy
 from rlhf.pretrained import load_policy
+from rlhf.run.folder import Folder
 from rlhf.run.settings import installed_versions
 
 CUDA = torch.cuda.is_available()
@@ -181,6 +182,7 @@ def script_steps(script: str, setup: Setup) -> Result:
     peak = common.PeakMemory()
     runs["fused"] = rows = train_here(script, run, save_steps=4, **flags), peak.bytes()
     shutil.rmtree(run / "checkpoint-6")
+    Folder(run).remove_model()  # or there would be nothing to resume
     resumed = train_here(script, run, resume=True, save_steps=0, **flags)
     if resumed[:4] != rows[0][:4]:
         return False, "the resumed run started afresh"

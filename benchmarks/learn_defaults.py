@@ -29,7 +29,9 @@ def share_right(model: Any, prompts: str, checker: str, output: Path, **flags: A
 def sentiment(args: Any, seed: int) -> None:
     task = Task(args.imdb, args.work)
     online = ONLINE | {"max_steps": 30}
-    runs = {name: (script, online) for name, script in ON_SAMPLES.items()}
+    runs: dict[str, tuple[str, dict[str, Any]]] = {
+        name: (script, online) for name, script in ON_SAMPLES.items()
+    }
     runs["ILQL"] = "train_ilql", {"train_file": task.file("rewarded", scored_samples(task))}
     for factor in (0.01, 100) if seed == SEEDS[0] else ():
         runs[f"PPO × {factor}"] = "train_ppo", online | {"reward_weights": f"model={factor}"}

@@ -66,4 +66,5 @@ def save_pairs(path: Path, count: int, length: int) -> Path:
 
 
 def reward(prompts: list[str], completions: list[str], **_: list) -> list[float]:
-    return [float(text.count("a")) for text in completions]
+    """Even a few short answers differ in it, so that every step has a gradient."""
+    return [sum(map(ord, text)) % 97 / 97 for text in completions]

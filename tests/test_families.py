@@ -15,6 +15,7 @@ from benchmarks.families import EXAMPLES, flags, logprobs_of, plain, same
 from rlhf.messages import UserError
 from rlhf.pretrained import adapters, load_frozen, load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
+from rlhf.run.folder import Folder
 from tests import running, tiny
 
 QUICK = {
@@ -129,6 +130,7 @@ def test_a_run_resumes_with_the_targets_that_it_began_with(tiny_model, train, mo
     for path in (folder / "adapter_config.json", folder / "rlhf.json"):
         path.unlink()
     shutil.rmtree(folder / "checkpoint-2", ignore_errors=True)
+    Folder(folder).remove_model()
     train("sft", output=folder, resume=True, **options)
     assert any("out_proj" in name for name in want) and len(running.steps(folder)) == 2
     torch.testing.assert_close(load_file(folder / adapters.WEIGHTS), want, atol=0, rtol=0)

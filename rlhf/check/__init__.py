@@ -43,7 +43,7 @@ CAUSES = {
     "both at once": "ranks that run different numbers of micro-batches: only the last backward of "
     "a loop may sync the gradients, and no call inside it may wait for other ranks",
     "stopped and resumed": "state that run.keep was not given, or a copy of the starting weights "
-    "(a Reference) made after run.keep has restored later ones",
+    "(a Reference) made within the loop",
 }
 RANDOM = "random numbers that are not a function of --seed and the step: a plain repeat differs too"
 

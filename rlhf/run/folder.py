@@ -1,4 +1,7 @@
-"""The output folder: one run owns it, and what it publishes there is whole or absent."""
+"""The output folder. One run owns it, and what it publishes there is whole or absent.
+
+A run removes only what a run has recorded writing, and only once the new result is safe.
+"""
 
 import errno
 import itertools
@@ -17,19 +20,21 @@ from safetensors import SafetensorError
 
 from rlhf.ddp import gather
 from rlhf.messages import UserError, first_line, notice
-from rlhf.pretrained.save import PROCESSOR_FILES
-from rlhf.pretrained.source import USAGE, check_format, read_json, read_record, write_json
+from rlhf.pretrained.fingerprints import checksum
+from rlhf.pretrained.source import check_format, read_json, read_record, write_json
+from rlhf.pretrained.written import (
+    LOGS,
+    MARKERS,
+    RECORD,
+    is_checkpoint,
+    record_written,
+    results_in,
+    written_in,
+)
 from rlhf.run.ranks import on_main_rank
 
 STATE, README = "state.json", "README.md"
-MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
-MODEL_FILES = (
-    *MARKERS,
-    *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "rlhf.json"),
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    "tokenizer.model",
-    *("additional_chat_templates", "chat_template.json", *PROCESSOR_FILES),
-)
+REPLACED = "replaced"  # the folder in which an earlier result waits until the new one is safe
 
 
 class CannotSave(UserError):
@@ -44,14 +49,6 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            crc = zlib.crc32(chunk, crc)
-    return crc
 
 
 def signed(text: bytes) -> bytes:
@@ -80,6 +77,11 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def unused_name(path: Path, suffix: str) -> Path:
+    names = (f"{path}{suffix}{number or ''}" for number in itertools.count())
+    return Path(next(name for name in names if not os.path.lexists(name)))
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.temporary = path, path / ".partial"
@@ -105,9 +107,15 @@ class Folder:
             raise UserError(
                 f"cannot write to {self.path}: {error.strerror}. Give another --output_dir."
             ) from None
-        replaced = (*MODEL_FILES, "metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
-        found = [path for name in replaced for path in self.path.glob(name) if path.stat().st_size]
-        found += self.checkpoints()
+        ours = written_in(self.path)
+        found = [self.path / name for name in sorted(results_in(self.path))]
+        found = [path for path in found if path.stat().st_size] + self.checkpoints()
+        for path in found:
+            if not (path.name in ours or is_checkpoint(path)):
+                raise UserError(
+                    f"{path} was made by you or by another program, and a run would replace it. "
+                    "Move it, or give another --output_dir."
+                )
         if found and not may_hold_result:
             raise UserError(
                 f"{self.path} holds an earlier result ({found[0].name}). "
@@ -115,6 +123,10 @@ class Folder:
                 "or give another --output_dir."
             )
         return bool(found)
+
+    def record(self, *names: str) -> None:
+        """Call it before writing them."""
+        record_written(self.path, written_in(self.path) | set(names))
 
     def check_is_shared(self) -> None:
         """All ranks must find a token that rank 0 has just written."""
@@ -132,45 +144,96 @@ class Folder:
     def has_model(self) -> bool:
         return any((self.path / marker).exists() for marker in MARKERS)
 
+    def has_adapter(self) -> bool:
+        return (self.path / "adapter_config.json").exists()
+
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         found = [p for p in self.path.iterdir() if re.fullmatch(r"checkpoint-\d+", p.name)]
+        found = [p for p in found if not p.is_dir() or any(p.iterdir())]
         return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
     def newest_whole_checkpoint(self) -> Path | None:
         for checkpoint in reversed(self.checkpoints()):
             try:
-                names, fault = {path.name for path in checkpoint.iterdir()}, damage(checkpoint)
+                fault = damage(checkpoint)
             except OSError as error:  # it may well be whole
                 raise UserError(
                     f"cannot read {checkpoint}: {first_line(error)}. Make it readable, or move it "
                     "away to resume from the one before."
                 ) from None
-            if names and names.isdisjoint((STATE, USAGE, "optimizer-0.safetensors")):
-                raise UserError(
-                    f"{checkpoint} was made by another program. Give it as "
-                    "--model_name_or_path, with another --output_dir."
-                )
             if fault is None:
                 return checkpoint
             notice(f"{checkpoint} is damaged ({fault}), so it is renamed and not used")
-            remove(damaged := checkpoint.with_suffix(".damaged"))
-            checkpoint.rename(damaged)
+            checkpoint.rename(unused_name(checkpoint, ".damaged"))
         return None
 
-    def remove_model(self) -> None:
-        for pattern in MODEL_FILES:  # markers first, so that half a model never opens
-            for path in self.path.glob(pattern):
-                remove(path)
+    def model_files(self) -> list[Path]:
+        """The markers come first, so that half a model never opens."""
+        names = sorted(written_in(self.path) - set(LOGS), key=lambda name: name not in MARKERS)
+        paths = [self.path / name for name in names if Path(name).name == name != ".."]
         if (card := self.path / README).is_file():
             text = card.read_bytes()
-            if text == signed(text.rpartition(b"<!--")[0]):
-                card.unlink()
+            paths += [card] if text == signed(text.rpartition(b"<!--")[0]) else []
+        return [path for path in paths if os.path.lexists(path)]
+
+    def remove_model(self) -> None:
+        for path in self.model_files():
+            remove(path)
+        record_written(self.path, written_in(self.path) & set(LOGS))
+
+    def earlier_results(self) -> list["Folder"]:
+        """Those that `set_result_aside` made, oldest first. No run has ever locked one."""
+        paths = [
+            p for p in self.path.glob(f"{REPLACED}*") if re.fullmatch(rf"{REPLACED}\d*", p.name)
+        ]
+        paths = [p for p in paths if (p / RECORD).exists() and not (p / ".lock").exists()]
+        return [Folder(p) for p in sorted(paths, key=lambda p: (len(p.name), p.name))]
+
+    def move_result(self, target: "Folder") -> None:
+        record_written(target.path, names := written_in(self.path))
+        logs = [self.path / name for name in LOGS if name in names and (self.path / name).exists()]
+        for path in [*self.model_files(), *self.checkpoints(), *logs]:
+            path.replace(target.path / path.name)
+        (self.path / RECORD).unlink(missing_ok=True)
+
+    def set_result_aside(self) -> None:
+        (path := unused_name(self.path / REPLACED, "")).mkdir()
+        if self.has_model() or self.checkpoints():
+            notice(f"the earlier result waits in {path} until the new one is saved")
+        self.move_result(Folder(path))
+
+    def bring_result_back(self) -> None:
+        """For a run that could save nothing of its own."""
+        earlier = [x for x in self.earlier_results() if x.has_model() or x.checkpoints()]
+        if earlier and not (self.has_model() or self.checkpoints()):
+            for name in written_in(self.path) & set(LOGS):
+                remove(self.path / name)
+            earlier[-1].move_result(self)
+            with suppress(OSError):  # the user has put something in it
+                earlier[-1].path.rmdir()
+
+    def remove_earlier_results(self) -> None:
+        for earlier in self.earlier_results():
+            earlier.remove_model()
+            earlier.remove_checkpoints()
+            for name in (*LOGS, RECORD):
+                remove(earlier.path / name)
+            with suppress(OSError):  # the user has put something in it
+                earlier.path.rmdir()
 
     def remove_checkpoint(self, checkpoint: Path) -> None:
+        own = {STATE, "additional_chat_templates"}
+        with suppress(OSError, ValueError, KeyError):  # without its list, all of it is kept
+            own |= read_json(checkpoint / STATE)["files"].keys()
         self.clear_temporary()
-        checkpoint.rename(self.temporary)  # so that none is ever half deleted
-        self.clear_temporary()
+        if checkpoint.is_symlink() or {path.name for path in checkpoint.iterdir()} <= own:
+            checkpoint.rename(self.temporary)  # so that none is ever half deleted
+            self.clear_temporary()
+            return
+        rest = checkpoint.rename(unused_name(checkpoint, ".yours"))
+        for path in [path for path in rest.iterdir() if path.name in own]:
+            remove(path)
 
     def remove_checkpoints(self, keep: int = 0) -> None:
         for checkpoint in self.checkpoints()[: -keep or None]:
@@ -227,10 +290,16 @@ class Folder:
         with self.writing() as temporary:
             self.flush_temporary()
             self.remove_model()
-            for path in sorted(temporary.iterdir(), key=lambda path: path.name in MARKERS):
+            paths = sorted(temporary.iterdir(), key=lambda path: path.name in MARKERS)
+            for mine in (self.path / path.name for path in paths):
+                if os.path.lexists(mine):  # it has come since the run began
+                    notice(f"your {mine} is now {mine.rename(unused_name(mine, '.yours'))}")
+            self.record(*(path.name for path in paths))
+            for path in paths:
                 path.replace(self.path / path.name)
             temporary.rmdir()
             flush(self.path)
+        self.remove_earlier_results()
 
     def publish_model_card(self, text: str) -> None:
         """After `publish_model`, which removes an earlier run's card and leaves any other."""

@@ -14,12 +14,8 @@ from torch.optim import Optimizer
 
 from rlhf.ddp import gather
 from rlhf.messages import UserError, notice
+from rlhf.pretrained.fingerprints import few_values
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
-
-
-def few_values(x: Tensor) -> Tensor:
-    """Up to 128 of them, evenly spread."""
-    return x.detach().flatten()[:: max(x.numel() // 64, 1)]
 
 
 @dataclass

@@ -5,9 +5,11 @@ Settings that hold for the whole process are made here, and not by the library's
 
 import errno
 import io
+import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rlhf.ddp import rank, world_size
 from rlhf.fast.process import tune_process
+from rlhf.flags import TrainingFlags
 from rlhf.flags.parser import F, parse
 from rlhf.messages import UserError, first_line
 from rlhf.run import active, ranks
@@ -27,6 +30,46 @@ OUT_OF_MEMORY = (
     "--sampling_batch_size, --gradient_checkpointing, --shard_optimizer. These change it: "
     "--use_peft, --load_in_4bit, a lower --max_length."
 )
+NO_COMPILER = "--compile needs a C and C++ compiler, and none works here. Install one, or drop it."
+
+
+class Unbreakable:
+    """A stream whose reader may go. Ctrl-C also kills `tee`, and the run must still save."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def call(self, method: Callable[..., Any], *text: str) -> Any:
+        try:
+            return method(*text)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):  # the second is a closed terminal's
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            return method(*text)
+
+    def write(self, text: str) -> int:
+        return self.call(self.stream.write, text)
+
+    def flush(self) -> None:
+        self.call(self.stream.flush)
+
+
+def exit_despite_threads(code: int) -> None:
+    """Python waits for every thread before it exits, and one of a reward's may hang for ever."""
+    exiting = threading.Event()
+
+    def watch() -> None:
+        exiting.wait()
+        time.sleep(5)
+        if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
+            os._exit(code)
+
+    threading.Thread(target=watch, daemon=True).start()
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # `atexit` is too late
 
 
 def fail(message: str) -> NoReturn:
@@ -48,7 +91,13 @@ def watch_main(main: Callable[[F], object], args: F) -> None:
     try:
         with register_optimizer_step_pre_hook(before_step):
             main(args)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        code = getattr(stop, "code", 128 + signal.SIGINT)
+        if code:
+            exit_despite_threads(code if isinstance(code, int) else 1)
+        raise
     except Exception as error:
+        exit_despite_threads(1)
         # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
         can_save = world_size() == 1 or not isinstance(error, torch.OutOfMemoryError)
         if can_save and (run := active.get()):
@@ -63,6 +112,8 @@ def launch(main: Callable[[F], object], flags: type[F], demo: str | None = None)
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         args = parse(flags, sys.argv[1:], demo)
+        if isinstance(args, TrainingFlags):
+            sys.stdout, sys.stderr = Unbreakable(sys.stdout), Unbreakable(sys.stderr)
         import transformers  # only now, so that --help need not wait for it
 
         transformers.logging.set_verbosity_error()  # the loader reports missing weights itself
@@ -75,6 +126,8 @@ def launch(main: Callable[[F], object], flags: type[F], demo: str | None = None)
     except (MemoryError, RuntimeError, OSError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", str(error)):
             fail(f"{OUT_OF_MEMORY} ({first_line(error)[:200]})")
+        if re.search(r"No working C\+\+ compiler|Failed to find C compiler", str(error)):
+            fail(NO_COMPILER)
         if getattr(error, "errno", None) == errno.ENOSPC:
             fail(
                 "the disk is full. Saved checkpoints are still good: make room, then add --resume."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.messages import notice, say
+from rlhf.pretrained.written import record_written, written_in
 from rlhf.run.rollout_log import SignalWatch
 
 Row = dict[str, Any]
@@ -123,6 +124,8 @@ class Log:
             self.waiting.append(partial(self.rollouts, step, rows))
         elif rows:
             if len(self.files) == 2:
+                folder = self.rollouts_path.parent
+                record_written(folder, written_in(folder) | {self.rollouts_path.name})
                 self.files.append(open_log(self.rollouts_path))
             self.write(self.files[2], [{"step": step} | row for row in rows])
 
@@ -148,9 +151,12 @@ class Log:
         if not samples:
             return
         self.write(self.files[1], samples)
-        columns, table = list(samples[0]), [list(sample.values()) for sample in samples]
+        # wandb refuses a column whose cells differ in type or keys, so a dict becomes text.
+        columns = list(dict.fromkeys(name for sample in samples for name in sample))
+        values = [[sample.get(name) for name in columns] for sample in samples]
+        table = [[str(x) if isinstance(x, dict) else x for x in row] for row in values]
         if self.board:
-            lines = [columns, ["---"] * len(columns), *table]
+            lines: list[list[Any]] = [columns, ["---"] * len(columns), *table]
             cells = [
                 [str(x).replace("|", "\\|").replace("\n", "<br>") for x in line] for line in lines
             ]

@@ -17,6 +17,12 @@ from rlhf.run.folder import Folder
 ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "max_steps", "learning_rate")
 # These suit only one machine, or are settled by those above.
 NEVER_SHOWN = ("cache_dir", "device", "per_device_train_batch_size", "num_train_epochs")
+SCRIPTS_FLAGS = """adap_kl_ctrl alpha awac_scale beta center cliprange cliprange_value cql_scale
+    critic_learning_rate critic_name_or_path decode_beta early_stopping freeze_model gamma
+    group_size head_width init_kl_coef kl_horizon kl_target lam margin missing_eos_penalty
+    nll_on_prompt ppo_epochs ratio_threshold reward_baseline reward_column reward_input
+    shared_q_head standardize_rewards steps_for_target_q_sync target_kl tau teacher_name_or_path
+    two_qs vf_coef""".split()
 STEERING = """That model is not steered. With plain-rlhf installed, this applies its Q heads:
 
 ```python
@@ -50,6 +56,11 @@ def code(text: str) -> str:
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 
 
+def is_public(name: str, group: type) -> bool:
+    """A flag that a user adds to a copy might be a key or a password."""
+    return group.__module__ == TrainingFlags.__module__ or name in SCRIPTS_FLAGS
+
+
 def settings(args: TrainingFlags, total_steps: int) -> list[str]:
     """A config file that repeats the run: a line for each flag that is not the script's default."""
     defaults, values, lines = type(args)(), recorded(args) | {"max_steps": total_steps}, []
@@ -57,7 +68,13 @@ def settings(args: TrainingFlags, total_steps: int) -> list[str]:
         value = values[name]
         is_set = value != getattr(defaults, name) or name in (*args.given, *ALWAYS_SHOWN)
         is_local = name in NEVER_SHOWN or (group is RunFlags and name != "save_dtype")
-        if value is not None and is_set and not is_local and FROM_PYTHON not in str(value):
+        if name == "template_date":  # it is always filled in, and seldom matters
+            is_set = name in args.given
+        if value is None or not is_set or is_local or FROM_PYTHON in str(value):
+            continue
+        if not is_public(name, group):
+            lines.append(f"# {name} is the script's own flag, and is not shown")
+        else:
             if name != "stop_sequences":  # one may look like a path
                 value = without_folders(value, rules.get("path", False))
             lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")
@@ -97,7 +114,7 @@ def usage(generates: bool, is_adapter: bool) -> list[str]:
 
 def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, folder: Folder) -> str:
     script = folder.read("args.json").get("run", {}).get("script")
-    is_adapter = (folder.path / "adapter_config.json").exists()
+    is_adapter = folder.has_adapter()
     generates = model.net.can_generate()
     method = re.fullmatch(r"train_(\w+)\.py", script or "", re.ASCII)
     header = {

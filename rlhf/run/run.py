@@ -20,11 +20,12 @@ from rlhf.flags.groups import LOGGED_ROLLOUTS, GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, first_line, notice, say
 from rlhf.model import Backbone
 from rlhf.pretrained.load import choose_device
+from rlhf.pretrained.source import USAGE
 from rlhf.run import active, ranks, settings
 from rlhf.run.folder import CannotSave
 from rlhf.run.guards import Guard
 from rlhf.run.log import Log
-from rlhf.run.metrics import mean_of, reward_summary
+from rlhf.run.metrics import reward_details, reward_summary
 from rlhf.run.ranks import all_ranks_reach, on_main_rank
 from rlhf.run.rollout_log import rollout_rows
 from rlhf.run.sampler import Sample
@@ -44,10 +45,10 @@ class Step:
     updates_before: int = 0
     started: float = field(default_factory=time.perf_counter)
     seconds: dict[str, float] = field(default_factory=dict)  # of its parts
-    scored: list[tuple[Any, dict[str, float]]] = field(default_factory=list)  # rewards, and parts
+    samples: list[Sample] = field(default_factory=list)
+    scores: list[Any] = field(default_factory=list)
     group_size: int | None = None
     stopped: bool = False  # by --max_step_kl
-    ended: list[bool] = field(default_factory=list)
 
 
 def describe(model: Backbone, args: TrainingFlags, data: Data) -> str:
@@ -82,6 +83,8 @@ class Run:
         ranks.join(choose_device(args))
         self.saver = Saver(args, data)
         self.guard = Guard(self.saver.kept, self.saver.names)
+        if self.saver.is_finished:
+            self.step = self.finished_step = self.saver.saved_step = self.total_steps
         if self.saver.resumes_from:
             self.step = self.finished_step = self.saver.first_step
             stored = {"evaluated_step": self.step, "updates": self.step, "not_finite": 0}
@@ -94,6 +97,8 @@ class Run:
 
         The first model is the run's result. The rest may be models, optimizers, anything else with
         a `state_dict`, tensors, dicts, lists and plain objects. Call it again to add more.
+        That first model gets its weights back only when the steps begin, so a `Reference` or any
+        other copy that is made before them is of the starting weights, as in a fresh run.
         """
         things = {name: x.module if isinstance(x, DDP) else x for name, x in things.items()}
         if self.model is None:
@@ -111,7 +116,7 @@ class Run:
         for thing in things.values():
             if isinstance(thing, torch.optim.Optimizer):
                 thing.register_step_pre_hook(self.guard.before_step)
-        # Under --overwrite_output_dir, the old result stays until `log` has seen a step.
+        # Under --overwrite_output_dir, the old result stays in place until `log` has seen a step.
         if self.saver.resumes_from or not self.saver.holds_result:
             on_main_rank(lambda: self.saver.open_logs(self.logger))
         active.set(self)
@@ -129,6 +134,7 @@ class Run:
             )
         if is_compiled(self.model.net):
             notice(f"torch.compile(policy.net) has no effect, as we call its parts. {USE_THE_FLAG}")
+        self.saver.restore_model()
         self.stop_request.listen()
         bar = tqdm(initial=self.step, total=self.total_steps, unit="step", disable=rank() != 0)
         if self.logger:
@@ -186,12 +192,12 @@ class Run:
         if not self.logger:
             return
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
-        row |= {f"reward/{name}": x for name, x in mean_of([p for _, p in now.scored]).items()}
+        row |= reward_details(now.samples)
         row |= now.seconds | {"skipped_steps": counts.skipped}
         row |= {"stopped_early": 1} if now.stopped else {}
         row["step_time"] = time.perf_counter() - now.started
-        scores = [score for score, _ in now.scored]
-        row |= self.logger.signal_watch.see(scores, now.group_size, now.ended)
+        ended = [sample.completion.ended for sample in now.samples]
+        row |= self.logger.signal_watch.see(now.scores, now.group_size, ended)
         if not counts.all_skipped:
             self.saver.open_logs(self.logger)
         self.logger.step(self.step, row)
@@ -218,8 +224,8 @@ class Run:
         limit = getattr(self.args, "num_logged_rollouts", LOGGED_ROLLOUTS)
         rows = rollout_rows(self.data.tokenizer, samples, scores, examples, tensors, limit)
         self.logger.rollouts(self.step, rows)
-        self.current.scored += zip(scores, [sample.reward_parts for sample in samples], strict=True)
-        self.current.ended += [sample.completion.ended for sample in samples]
+        self.current.samples += samples
+        self.current.scores += scores
         self.current.group_size = group_size
 
     def log_eval(
@@ -229,6 +235,8 @@ class Run:
         rewards: list[Any] | None = None,
     ) -> None:
         """Record an evaluation. A summary of the rewards joins it, once for each set of tags."""
+        if self.saver.weights_from or self.saver.is_finished:
+            return  # a script that evaluates without asking `eval_due` has repeated an earlier one
         metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
         samples, rows = samples or [], []
         by_tags: dict[str, list[tuple[Sample, float]]] = {}
@@ -248,18 +256,36 @@ class Run:
 
     def eval_due(self) -> bool:
         """True before the first step, every `--eval_steps` and after the last."""
-        if self.saver.resumes_from and self.step == self.saver.first_step == self.evaluated_step:
+        is_first = bool(self.saver.resumes_from) and self.step == self.saver.first_step
+        if self.saver.is_finished or (is_first and self.step == self.evaluated_step):
             return False  # the run that this one continues has done it
         every = self.args.eval_steps
-        return self.step in (0, self.total_steps) or bool(every and self.step % every == 0)
+        is_due = self.step in (0, self.total_steps) or bool(every and self.step % every == 0)
+        if is_due:
+            self.saver.restore_model()
+        return is_due
 
     def checkpoint_due(self) -> bool:
         every = self.args.save_steps
         return bool(every) and (self.step % every == 0 or self.step == self.total_steps)
 
     def save_checkpoint(self) -> None:
-        if self.step > self.saver.saved_step or self.step == 0:
+        if self.step <= self.saver.saved_step and self.step != 0:
+            return
+        try:
             self.write_checkpoint(self.step, self.args.save_total_limit)
+        except CannotSave as error:
+            if self.step < self.total_steps:
+                self.give_up()
+                raise
+            # The final model is smaller, and matters more.
+            notice(f"going on without the last checkpoint: {str(error).partition('. ')[0]}")
+
+    def give_up(self) -> None:
+        """After a failed save: if this run has left nothing, the earlier result returns."""
+        if self.logger:
+            self.logger.close()
+            self.saver.folder.bring_result_back()
 
     def save_rolling(self) -> None:
         """Nobody asked for this checkpoint, so a disk too small for it must not end the run."""
@@ -292,15 +318,19 @@ class Run:
         try:
             if not all_ranks_reach(f"error after step {step}"):
                 return
-            self.write_checkpoint(step, limit=None)
-            if step == self.total_steps and counts.not_finite <= counts.updates:
-                on_main_rank(lambda: self.saver.final_model(step))
+            try:
+                self.write_checkpoint(step, limit=None)
+            finally:  # the model is smaller than a checkpoint, so it may fit where that did not
+                if step == self.total_steps and counts.not_finite <= counts.updates:
+                    self.guard.check()
+                    on_main_rank(lambda: self.saver.final_model(step, complete=False))
             part_way = step < self.step and counts.updates > self.current.updates_before
             also = ", and some updates of the next, which will be repeated" if part_way else ""
             command = settings.resume_command(self.args)
             notice(f"saved {step} finished steps{also}. To go on:\n{command}")
         except Exception as error:  # reported here, so that the first error is the one raised
             notice(f"could not save the finished steps: {first_line(error)}")
+            self.give_up()
 
     def stop(self, signal_number: int) -> NoReturn:
         self.save_checkpoint()
@@ -310,6 +340,9 @@ class Run:
 
     def save_model(self) -> Path:
         """Write the final model, show what changed, and end the run. Returns the output folder."""
+        self.saver.restore_model()
+        if self.saver.is_finished:
+            return self.leave_finished()
         counts = self.guard.counts
         of_all = f"of {counts.skipped + counts.updates} updates"
         try:
@@ -329,6 +362,9 @@ class Run:
                 steps = self.step if changed else self.finished_step
                 on_main_rank(lambda: self.saver.final_model(steps))
                 on_main_rank(self.saver.folder.remove_rolling)
+        except UserError:
+            self.give_up()
+            raise
         finally:
             active.set(None)
             self.stop_request.stop_listening()
@@ -342,6 +378,16 @@ class Run:
         say(f"\n{done} to {path}. To see what the run did:\npython -m {report}")
         self.close()
         return path
+
+    def leave_finished(self) -> Path:
+        """Nothing has trained, so nothing is written, unless a merge has yet to be made."""
+        folder = self.saver.folder
+        if self.args.merge_lora and on_main_rank(folder.has_adapter):
+            steps = on_main_rank(lambda: folder.read(USAGE).get("steps", self.total_steps))
+            on_main_rank(lambda: self.saver.final_model(steps))
+        say(f"the run in {folder.path} is finished")
+        self.close()
+        return folder.path
 
     def close(self) -> None:
         active.set(None)

@@ -19,16 +19,19 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from rlhf.data import Data
 from rlhf.ddp import gather, rank, world_size
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
+from rlhf.flags.values import declared
 from rlhf.messages import UserError, first_line, notice
 from rlhf.model import Backbone, Policy
+from rlhf.pretrained.fingerprints import fingerprint
 from rlhf.pretrained.policies import refuse_unlearnable
 from rlhf.pretrained.save import merged_model, restore_weights, save_model, stop_at
 from rlhf.pretrained.source import FORMAT, Source, write_json
+from rlhf.pretrained.written import record_written, written_in
 from rlhf.rollout import RewardScale
 from rlhf.run import settings
 from rlhf.run.folder import Folder
 from rlhf.run.log import Log
-from rlhf.run.model_card import model_card
+from rlhf.run.model_card import is_public, model_card
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
 from rlhf.run.ranks import gather_results, on_main_rank
 from rlhf.run.state import decode, encode, load_into, read_header, state_of, write_state
@@ -40,6 +43,13 @@ def advance(schedule: LRScheduler, steps: int) -> None:
             schedule.step()
 
 
+def cannot_restore(name: str, checkpoint: Path, error: Exception) -> UserError:
+    return UserError(
+        f"cannot restore {name} from {checkpoint}: {first_line(error)}. "
+        "Resume with the script that saved it, or give another --output_dir."
+    )
+
+
 class Saver:
     def __init__(self, args: TrainingFlags, data: Data) -> None:
         """Claim the output folder, and find the checkpoint to resume from, if any."""
@@ -48,18 +58,20 @@ class Saver:
         # The one setting that is made late: named any earlier, another run could take the folder.
         args.output_dir = args.output_dir or gather(str(Folder.new(stem)))[0]
         self.folder = Folder(Path(args.output_dir))
-        self.holds_result, self.resumes_from, self.earlier = on_main_rank(self.open_folder)
+        found = on_main_rank(self.open_folder)
+        self.holds_result, self.is_finished, self.resumes_from, self.earlier = found
         self.first_step = self.saved_step = self.earlier["step"] if self.resumes_from else 0
         self.saved_at = time.monotonic()
         self.base = Source.of(args).base  # found now, as it may have moved by the end
+        self.weights_from: Path | None = None  # see `restore_model`
         self.kept: dict[str, Any] = {}
         # Optimizer state is saved under these names, so that any number of ranks can load it.
         self.names: dict[Any, str] = {}
 
-    def open_folder(self) -> tuple[bool, Path | None, dict[str, Any]]:
-        """Whether it holds an earlier result; and, to resume, a checkpoint and its record."""
+    def open_folder(self) -> tuple[bool, bool, Path | None, dict[str, Any]]:
+        """Whether it holds a result, and a finished one; and a checkpoint, with its record."""
         args, folder = self.args, self.folder
-        settings.check_no_input_is_replaced(args)
+        settings.check_no_input_is_replaced(args, self.data)
         holds_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
         if args.max_steps == 0 and not args.resume and (folder.has_model() or folder.checkpoints()):
             raise UserError(
@@ -67,9 +79,12 @@ class Saver:
                 "evaluate it, give it as --model_name_or_path, with another --output_dir."
             )
         if not args.resume:
-            return holds_result, None, {}
+            return holds_result, False, None, {}
         checkpoint = folder.newest_whole_checkpoint()
-        return holds_result, checkpoint, settings.earlier_run(folder, checkpoint, args, self.data)
+        is_finished = settings.is_finished(folder, checkpoint, self.data.total_steps)
+        checkpoint = None if is_finished else checkpoint
+        earlier = settings.earlier_run(folder, checkpoint, args, self.data)
+        return holds_result, is_finished, checkpoint, earlier
 
     def begin(self, model: Backbone) -> None:
         """Take on the model that will be the run's result."""
@@ -77,24 +92,38 @@ class Saver:
         self.names |= {p: name for name, p in model.named_parameters()}
         models = on_main_rank(lambda: settings.check_models(self.earlier, args, data))
         self.identity = settings.identity(args, data) | {"models": models}
+        self.origin = {}  # for an adapter, which is of use only on the weights that it trained on
+        if hasattr(model.net, "adapter_config"):
+            mark = on_main_rank(lambda: fingerprint(Source.of(args), with_adapter=False))
+            self.origin = {"base_fingerprint": mark}
+        is_merged = bool(self.origin) and self.is_finished and not self.folder.has_adapter()
+        self.weights_from = (
+            self.folder.path if self.is_finished and not is_merged else self.resumes_from
+        )
         if isinstance(model, Policy):  # the saved model must stop where its turn ends
             stop_at(model.net, data.end_ids)
-            if data.total_steps and not self.resumes_from:
+            if data.total_steps and not (self.resumes_from or self.is_finished):
                 refuse_unlearnable(model, data.tokenizer, data.train_store.report.answer_ids)
 
     def open_logs(self, log: Log | None) -> None:
-        """On rank 0, and once: replace whatever the folder held with this run."""
-        if not log or log.files:
+        """On rank 0, and once: put this run in the place of whatever the folder held."""
+        if not log or log.files or self.is_finished:
             return
         self.folder.clear_temporary()
-        if not self.args.resume:
-            self.folder.remove_model()
-            self.folder.remove_checkpoints()
+        if self.holds_result and not self.resumes_from:
+            self.folder.set_result_aside()
+        written = written_in(self.folder.path)
         record = settings.record(self.identity)
         with self.folder.writing() as temporary:
             write_json(temporary / "args.json", record)
+            record_written(
+                self.folder.path, written | {"args.json", "metrics.jsonl", "samples.jsonl"}
+            )
             (temporary / "args.json").replace(self.folder.path / "args.json")
-        log.open(self.folder.path, self.first_step, self.args.report_to, record)
+        flags = declared(type(self.args)).items()
+        private = [name for name, (group, _) in flags if not is_public(name, group)]
+        shown = {name: x for name, x in record.items() if name not in private}
+        log.open(self.folder.path, self.first_step, self.args.report_to, shown)
 
     def add(self, things: dict[str, Any]) -> None:
         """Refuse now what a checkpoint could not hold. If the run is resuming, restore the rest."""
@@ -134,7 +163,7 @@ class Saver:
         sampling = {name: getattr(self.args, name) for name in names}
         if betas := getattr(self.args, "decode_beta", None):  # ILQL's last is the one to use
             sampling["decode_beta"] = betas[-1]
-        return self.data.usage | {"sampling": sampling}
+        return self.data.usage | {"sampling": sampling} | self.origin
 
     def is_overdue(self) -> bool:
         """Whether `--save_minutes` have passed since the last checkpoint, by rank 0's clock."""
@@ -172,8 +201,8 @@ class Saver:
             files = sorted(checkpoint.glob(f"{name}-*.safetensors"))
             try:
                 if thing is self.model:
-                    restore_weights(self.model, self.args, checkpoint)
-                elif name in self.earlier.get("unsaved", ()):
+                    continue
+                if name in self.earlier.get("unsaved", ()):
                     notice(f"{checkpoint} was saved without {name}, which starts afresh")
                 elif files and isinstance(thing, Optimizer):
                     self.restore_optimizer(thing, files)
@@ -186,10 +215,16 @@ class Saver:
                 elif not isinstance(thing, GradScaler | RewardScale):  # nor these
                     raise ValueError("it was not kept then")
             except (KeyError, ValueError, RuntimeError) as error:
-                raise UserError(
-                    f"cannot restore {name} from {checkpoint}: {first_line(error)}. "
-                    "Resume with the script that saved it, or give another --output_dir."
-                ) from None
+                raise cannot_restore(name, checkpoint, error) from None
+
+    def restore_model(self) -> None:
+        """This waits for the loop, so that a copy made before it is of the starting weights."""
+        if folder := self.weights_from:
+            self.weights_from = None
+            try:
+                restore_weights(self.model, self.args, folder)
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise cannot_restore("the model", folder, error) from None
 
     def restore_other(self, thing: Any, path: Path) -> None:
         # A module is filled in place, so its state need not take up room on the device.
@@ -220,10 +255,18 @@ class Saver:
             group.update(old)
         local.load_state_dict(local.state_dict() | {"state": state})
 
-    def final_model(self, steps: int) -> None:
-        """On rank 0. With `--merge_lora`, the adapter stays until the merged model is whole."""
-        args, usage = self.args, self.usage() | {"steps": steps}
-        for merges in [False, True] if args.merge_lora else [False]:
+    def final_model(self, steps: int, complete: bool = True) -> None:
+        """On rank 0. With `--merge_lora`, the adapter stays until the merged model is whole.
+
+        A run that is not `complete` has failed after its last step, and has yet to be evaluated.
+        """
+        args, usage = (
+            self.args,
+            self.usage() | {"steps": steps, "planned_steps": self.data.total_steps},
+        )
+        usage["complete"] = complete
+        stages = [] if self.is_finished else [False]  # whether each is merged
+        for merges in [*stages, True] if args.merge_lora else stages:
             dtype = getattr(torch, args.save_dtype) if merges == args.merge_lora else None
             with self.folder.writing() as folder:
                 model = (

@@ -5,21 +5,20 @@ import os
 import platform
 import shlex
 import sys
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from rlhf.data import Data
 from rlhf.ddp import world_size
 from rlhf.flags.groups import ScoringFlags, TrainingFlags
 from rlhf.flags.values import as_of, declared, recorded
 from rlhf.messages import UserError, notice
+from rlhf.pretrained.fingerprints import checksum, fingerprint
 from rlhf.pretrained.source import USAGE, Source, read_json
-from rlhf.run.folder import STATE, Folder, checksum
-from rlhf.run.guards import few_values
+from rlhf.pretrained.written import is_run_output
+from rlhf.run.folder import STATE, Folder
 
 # These shape only the evaluation's samples, unless the script trains on samples.
 SAMPLING_GROUPS = ("SamplingFlags", "ScoringFlags")
@@ -77,34 +76,22 @@ def deciding_flags(args: TrainingFlags, data: Data) -> dict[str, dict[str, Any]]
     }
 
 
-def check_no_input_is_replaced(args: TrainingFlags) -> None:
+def check_no_input_is_replaced(args: TrainingFlags, data: Data) -> None:
+    output = Path(args.output_dir).resolve()
+    for path in map(Path.resolve, data.files):
+        if output in (path.parent, path.parent.parent) and is_run_output(path):
+            raise UserError(
+                f"the run would replace {path}, which it reads. Give another --output_dir."
+            )
     source, flags = Source.of(args), declared(type(args)).items()
     others = [getattr(args, name) for name, (_, rules) in flags if rules.get("model")]
     for model in filter(None, (source.base, source.adapter, *others)):
         path = Path(model).resolve()
         folder = path.parent if path.name.startswith("checkpoint-") else path
-        if folder == Path(args.output_dir).resolve():
+        if folder in (output, *(x.path for x in Folder(output).earlier_results())):
             raise UserError(
                 f"saving would replace the model in {model}. Give another --output_dir."
             )
-
-
-def fingerprint(source: Source) -> int | None:
-    """Of a model's files. A few values of every tensor tell two models apart, and read quickly."""
-    marks = []
-    for where, config in ((source.base, "config.json"), (source.adapter, "adapter_config.json")):
-        if not where or not (found := source.file(config, where)):
-            continue
-        folder = Path(found).parent
-        files = sorted(folder.glob("*model*.safetensors"))
-        for path in files:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    values = few_values(file.get_tensor(name)).float().numpy()
-                    marks.append(zlib.crc32(values.tobytes()))
-        if not files:
-            marks += [checksum(path) for path in folder.glob("*model*.bin")]
-    return sum(marks) if marks else None
 
 
 def check_models(earlier: dict[str, Any], args: TrainingFlags, data: Data) -> dict[str, Any]:
@@ -122,6 +109,19 @@ def check_models(earlier: dict[str, Any], args: TrainingFlags, data: Data) -> di
     return models
 
 
+def is_finished(folder: Folder, checkpoint: Path | None, total_steps: int) -> bool:
+    """Whether the folder's model is the end of a run of this length, evaluation included."""
+    if not folder.has_model():
+        return False
+    usage, state = folder.read(USAGE), read_json(checkpoint / STATE) if checkpoint else {}
+    planned = folder.read("args.json").get("run", {}).get("total_steps")  # format 1 has only this
+    steps = usage.get("steps", planned)
+    awaits_evaluation = state.get("step") == steps != state.get("evaluated_step", steps)
+    # Without a checkpoint of the last step, going on would mean training it all again.
+    can_go_on = state.get("step") == steps and not usage.get("complete", not awaits_evaluation)
+    return usage.get("planned_steps", steps) == total_steps and not can_go_on
+
+
 def earlier_run(
     folder: Folder, checkpoint: Path | None, args: TrainingFlags, data: Data
 ) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def earlier_run(
     earlier = {}
     if checkpoint:
         earlier = read_json(checkpoint / STATE)
-    elif folder.has_model():  # starting again is harmless only if it gives the same model
+    elif folder.has_model():
         stored = folder.read("args.json")
         earlier = folder.read(USAGE) | stored.get("run", {}) | {"settings": stored}
     if earlier:
@@ -175,7 +175,8 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
     if changes:
         raise UserError(
             f"cannot resume {where}: {'; '.join(changes)}. "
-            "Restore the old settings, or start afresh in another --output_dir."
+            "Give only --output_dir and --resume to keep the old settings, or start afresh in "
+            "another --output_dir."
         )
     for what in edited:  # only reported, as the edit may mend what stopped the run
         notice(f"{what} has changed since {where} was saved")

@@ -1,12 +1,27 @@
 """Ctrl-C, SIGTERM and their kin, which a run answers by saving before it exits."""
 
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rlhf.ddp import gather
 from rlhf.messages import UserError
+
+REPEAT = 0.5  # seconds between the interrupts of a block that will not end
+listening: set["StopRequest"] = set()
+
+
+def restore_handlers() -> None:
+    """In a forked child. A pool's `terminate` must kill its workers, and ours would not let it."""
+    for request in list(listening):
+        request.stop_listening()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=restore_handlers)
 
 
 class Stopped(UserError):
@@ -25,19 +40,25 @@ class StopRequest:
         # A closed terminal's and SLURM's, unless Windows lacks them or nohup has them ignored.
         others = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
         others = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+        listening.add(self)
         for number in (signal.SIGINT, signal.SIGTERM, *others):
             self.previous[number] = signal.signal(number, self.receive)
 
     def receive(self, number: int, frame: Any) -> None:
         again = self.received == number == signal.SIGINT  # a second Ctrl-C does not wait
-        self.received = number
+        self.received = self.received or number
         if again or self.interrupts:
             raise KeyboardInterrupt  # which a user's `except Exception` lets through
 
     @contextmanager
     def interrupting(self) -> Iterator[None]:
         """A signal that comes before this block or in it ends it at once, with `Stopped`."""
+        done, is_early = threading.Event(), not self.previous  # as in the first evaluation
+        if is_early:
+            self.listen()
+        repeater = threading.Thread(target=self.repeat, args=[done], daemon=True)
         try:
+            repeater.start()
             self.interrupts = True
             if self.received:
                 raise Stopped(self.received)
@@ -47,8 +68,19 @@ class StopRequest:
                 raise
         finally:
             self.interrupts = False
-        if self.received:  # even if the block caught the interrupt, and went on
-            raise Stopped(self.received)
+            done.set()
+            repeater.join()
+            received = self.received
+            if is_early:
+                self.stop_listening()
+        if received:  # even if the block caught the interrupt, and went on
+            raise Stopped(received)
+
+    def repeat(self, done: threading.Event) -> None:
+        """Interrupt again and again: on its way out, a block may wait for a thread that hangs."""
+        while not done.wait(REPEAT):
+            if self.received and hasattr(signal, "pthread_kill"):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def on_any_rank(self) -> int:
         return max(gather(self.received))
@@ -57,3 +89,4 @@ class StopRequest:
         for number, handler in self.previous.items():
             signal.signal(number, handler)
         self.previous, self.received = {}, 0
+        listening.discard(self)

@@ -73,3 +73,12 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(UserError, match="format 99.*newer"):
         running.call(*command("sft", resume=True))
     assert path.exists()
+
+
+@pytest.mark.parametrize(
+    "name, flag, value",
+    [("ppo", "group_size", 2), ("ilql", "lam", 0.5), ("grpo-chat", "max_step_kl", 1)],
+)
+def test_a_flag_that_is_newer_than_a_checkpoint_cannot_change_either(name, flag, value):
+    with pytest.raises(UserError, match=f"--{flag} was .* and is now {value}"):
+        running.call(*command(name, resume=True, **{flag: value}))

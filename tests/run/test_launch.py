@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -52,3 +56,12 @@ def test_remote_code_runs_only_when_asked_for(argv, tmp_path):
             and message in run.output
             and ("own code ran" in run.output) == trusted
         )
+
+
+def test_compiling_without_a_compiler_gets_a_message(argv, tmp_path):
+    command = [sys.executable, "train_sft.py", *argv("sft", tmp_path / "out", compile=True)]
+    environment = os.environ | {"CXX": "no-such", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        command, cwd=running.ROOT, env=environment, capture_output=True, text=True
+    )
+    assert "error: --compile needs" in done.stderr and "Traceback" not in done.stderr

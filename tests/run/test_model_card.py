@@ -6,8 +6,9 @@ import pytest
 from huggingface_hub import ModelCard
 
 from rlhf.flags import TrainingFlags
+from rlhf.flags.values import declared
 from rlhf.run import saving
-from rlhf.run.model_card import code, hub_name
+from rlhf.run.model_card import code, hub_name, is_public
 from tests import running, tiny
 
 
@@ -97,3 +98,18 @@ def test_the_card_of_an_ilql_script_that_has_no_sampling_flags(train, monkeypatc
     monkeypatch.setattr(saving, "model_card", lambda _, *rest: card(TrainingFlags(), *rest))
     text = (train("ilql", max_steps=1) / "README.md").read_text(encoding="utf-8")
     assert "load_steering(model, path, beta=1)" in text and "top_k=0, max_new_tokens=256" in text
+
+
+def test_a_flag_that_a_copy_adds_is_not_published(train, tmp_path):
+    own = '    """ORPO"""\n'
+    script = running.edited(
+        "orpo", tmp_path, (own, f"{own}    key: str = flag('', '')\n    pin: int = 0\n")
+    )
+    text = (train(script, key="sk-1", pin=98765, beta=3) / "README.md").read_text(encoding="utf-8")
+    assert "sk-1" not in text and "98765" not in text and "\nbeta = 3.0\n" in text
+
+
+def test_every_flag_of_our_own_scripts_is_published():
+    for path in [*running.ROOT.glob("train_*.py"), *running.ROOT.glob("examples/train_*.py")]:
+        flags = declared(running.module_of(running.kind_of(path)).Args)
+        assert all(is_public(name, group) for name, (group, _) in flags.items()), path

@@ -84,6 +84,7 @@ def test_a_signal_to_one_rank_stops_all_with_a_command_that_resumes(
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer-0.safetensors", "state.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(train, capsys, name):
     whole, hurt = train("sft", **LONG), train("sft", **LONG)
+    Folder(hurt).remove_model()
     path = hurt / "checkpoint-7" / name
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     running.assert_identical(train("sft", hurt, resume=True, **LONG), whole)
@@ -146,7 +147,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
         if (tmp_path / "out/checkpoint-2").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    flags = {"save_steps": 1, "save_total_limit": 1}
+    flags = {"save_steps": 1, "save_total_limit": 1, "max_steps": 4}
     with (
         monkeypatch.context() as patch,
         pytest.raises(UserError, match="disk is full.*checkpoint-2 is still good"),
@@ -155,7 +156,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
         train("sft", tmp_path / "out", **flags)
     assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["checkpoint-2"]
     hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-2")
-    running.assert_identical(train("sft", tmp_path / "out", resume=True, **flags), train("sft"))
+    resumed = train("sft", tmp_path / "out", resume=True, **flags)
+    running.assert_identical(resumed, train("sft", max_steps=4))
 
 
 def test_a_failed_merge_keeps_the_adapter(train, tmp_path, monkeypatch):
@@ -196,16 +198,6 @@ def test_shards_need_a_shared_folder(argv, tmp_path):
     words = argv("sft", "out", shard_optimizer=True)
     run = running.Ranks("sft", words, 2, tmp_path / "log", in_a_folder_of_its_own)
     assert run.wait() == [1, 1] and "do not share" in run.output
-
-
-@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors", "samples.jsonl"])
-def test_a_file_that_a_run_would_replace_is_kept_unless_told(train, tmp_path, name):
-    (folder := tmp_path / "out").mkdir()
-    (folder / name).write_text("mine\n", encoding="utf-8")
-    with pytest.raises(UserError, match=f"{name}.*--overwrite_output_dir"):
-        train("sft", folder)
-    assert (folder / name).read_text(encoding="utf-8") == "mine\n"
-    running.assert_identical(train("sft", folder, overwrite_output_dir=True), train("sft"))
 
 
 def test_another_programs_checkpoint_is_left_alone(train, saved, tmp_path):

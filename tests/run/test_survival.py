@@ -37,7 +37,8 @@ def test_one_checkpoint_rolls_by_the_clock_until_the_run_ends_well(
     assert running.Ranks(killed_in_step(6, tmp_path), words, ranks, tmp_path / "log").wait()[0]
     assert checkpoints(out) == [f"checkpoint-{step}" for step in left]
     whole = train("sft", ranks=ranks, **flags)
-    running.assert_identical(train("sft", out, ranks, resume=True, **flags), whole)
+    resumed = train("sft", out, ranks, resume=True, save_total_limit=9, **flags)
+    running.assert_identical(resumed, whole)
     assert checkpoints(out) == checkpoints(whole)
 
 
@@ -49,8 +50,9 @@ def test_other_signals_stop_a_run_unless_they_are_ignored(number, request):
         signal.signal(number, handler)
         (stop := StopRequest()).listen()
         signal.raise_signal(number)
+        received = stop.on_any_rank()
         stop.stop_listening()
-        assert stop.on_any_rank() == want and signal.getsignal(number) == handler
+        assert received == want and signal.getsignal(number) == handler
 
 
 def hangs_in_step_3(prompts, completions):
