@@ -60,11 +60,17 @@ class Args(GenerativeFlags):
         [0.0, 6.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
     )
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
-    lam: float = flag(0.98, "λ: how far Q's target looks ahead", at_least=0, at_most=1, before=0.0)
-    shared_q_head: bool = flag(True, "false: Q is a table, with a row for each token", before=False)
-    head_width: int = flag(64, "of the heads; 0: twice the model's", at_least=0, before=0)
+    lam: float = flag(
+        0.98, "λ: how far Q's target looks ahead", at_least=0, at_most=1, in_old_runs=0.0
+    )
+    shared_q_head: bool = flag(
+        True, "false: Q is a table, with a row for each token", in_old_runs=False
+    )
+    head_width: int = flag(64, "of the heads; 0: twice the model's", at_least=0, in_old_runs=0)
     freeze_model: bool | None = flag(
-        None, "train only the heads; if unset, true unless a flag says what trains", before=False
+        None,
+        "train only the heads; if unset, true unless a flag says what trains",
+        in_old_runs=False,
     )
 
     per_device_train_batch_size: int = 16

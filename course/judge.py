@@ -47,7 +47,7 @@ def rloo_loss(log_ratio: Tensor, run: Path) -> Tensor:
     """On the answers that the script sampled. `log_ratio` [156] is log π − log π_ref."""
     lines = (run / "rollouts.jsonl").read_text(encoding="utf-8").splitlines()
     texts = [row["completion"] for row in map(json.loads, lines) if row["step"] == STEP]
-    sampled = [world.TEXTS.index(text) for text in texts]
+    sampled = [world.TEXTS.index(text.strip()) for text in texts]
     rewards = (world.TRUE_REWARD - OTHER_KAPPA * log_ratio.detach())[sampled].view(-1, GROUP)
     others = rewards @ (1 - torch.eye(GROUP)) / (GROUP - 1)
     n_tokens = sum(len(world.ANSWERS[i]) for i in sampled)

@@ -45,7 +45,7 @@ DATA = torch.tensor([COUNTS.get(text, 0) for text in TEXTS]) / sum(COUNTS.values
 
 
 def reward(prompts: list[str], completions: list[str]) -> list[float]:
-    return [REWARDS.get(text, NONSENSE) for text in completions]
+    return [REWARDS.get(text.strip(), NONSENSE) for text in completions]
 
 
 def naive_reward(prompts: list[str], completions: list[str]) -> list[float]:

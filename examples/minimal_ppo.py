@@ -68,7 +68,7 @@ def main(name: str = "distilbert/distilgpt2", output: str = "outputs/minimal-ppo
         answers = [answer for of_rank in gather(drawn) for answer in of_rank]
         rollouts = [Example([Sequence.join(prompt, answer.ids)]) for answer in answers]
 
-        # Score each answer, and each of its tokens.
+        # A score for each answer, and log-probs for each token.
         scores = torch.tensor([reward(answer.text) for answer in answers])
         with torch.no_grad():
             batch = policy.collate([rollouts[i] for i in own])

@@ -6,7 +6,7 @@ Each prompt gets a group of answers, and their scores take the place of a value 
     loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + β·(ρ_ref − log ρ_ref − 1)
 
 The paper averages within each answer first; here every token weighs the same. --batch_size counts
-prompts, and --mini_batch_size answers. A group stays in one update, and computes its prompt once.
+prompts, and --mini_batch_size answers. By default an update holds whole groups.
 
     python -m examples.train_grpo --model_name_or_path MODEL --train_file PROMPTS.jsonl \\
         --reward_fn FILE.py:NAME
@@ -44,14 +44,16 @@ class Args(RolloutFlags):
     ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
     beta: float = flag(0.0, "the weight of the KL from the reference", at_least=0)
-    missing_eos_penalty: float | None = flag(None, "if unset, in a chat, the scores' spread")
+    missing_eos_penalty: float | None = flag(
+        None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
+    )
 
     per_device_train_batch_size: int = 4
     max_steps: int | None = 200
     use_peft: bool = True
     lr_scheduler_type: str = "linear"
     temperature: float = 0.8
-    learning_rate_at_7b = 5e-6
+    learning_rate_at_7b = 5e-6  # not a flag: the default rate is scaled from it
     has_grad_scaler = True
 
     @property
@@ -96,7 +98,7 @@ def main(args: Args) -> Path:
         rollouts = [sample.as_example() for sample in samples]
         run.lap("sampling")
 
-        # Score each answer, and each of its tokens.
+        # A score for each answer, and log-probs for each token.
         scores = torch.tensor(reward(samples))  # [rollouts]
         ended = torch.tensor([sample.completion.ended for sample in samples])
         scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
@@ -113,10 +115,10 @@ def main(args: Args) -> Path:
         run.log_rollouts(samples, scores, group_size=args.group_size, advantage=advantages, kl=kl)
 
         # Several passes over the rollouts, with an update for each minibatch.
-        updates = []
+        updates, too_far = [], False
         for epoch in range(args.ppo_epochs):
             seed = [args.seed, step, epoch]
-            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffled_together)
+            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffle_unit)
             for minibatch in minibatches:
                 n_tokens = count_answer_tokens(minibatch)
                 metrics = Metrics()
@@ -142,7 +144,7 @@ def main(args: Args) -> Path:
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
                 too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
-                if too_far:
+                if too_far:  # from π_old already, so drop this update and the rest of the step's
                     run.count_stopped(totals["ppo/policy/approxkl"])
                 elif math.isfinite(norm):
                     optimizer.step()

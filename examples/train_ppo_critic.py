@@ -60,16 +60,20 @@ class Args(RolloutFlags):
     kl_horizon: float = flag(10_000.0, "κ's controller: rollouts over which it adapts", above=0)
     early_stopping: bool = flag(False, "end a step's passes once one exceeds 1.5 × --target_kl")
     target_kl: float = flag(0.1, "early stop: a token's KL from the old policy", above=0)
-    reward_baseline: float = flag(0.0, "subtracted from every score")
-    missing_eos_penalty: float | None = flag(None, "if unset, in a chat, the scores' spread")
-    group_size: int = flag(4, "answers to each prompt, which they share", at_least=1, before=1)
-    standardize_rewards: bool = flag(True, "false: values are in the reward's units", before=False)
+    reward_baseline: float = flag(0.0, "subtracted from every score; standardising undoes it")
+    missing_eos_penalty: float | None = flag(
+        None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
+    )
+    group_size: int = flag(4, "answers to each prompt", at_least=1, in_old_runs=1)
+    standardize_rewards: bool = flag(
+        True, "false: values are in the reward's units", in_old_runs=False
+    )
 
     max_steps: int | None = 200
     use_peft: bool = True
     lr_scheduler_type: str = "linear"
     temperature: float = 0.8
-    learning_rate_at_7b = 5e-6
+    learning_rate_at_7b = 5e-6  # not a flag: the default rate is scaled from it
     has_grad_scaler = True
 
     @property
@@ -130,7 +134,7 @@ def main(args: Args) -> Path:
         rollouts = [sample.as_example() for sample in samples]
         run.lap("sampling")
 
-        # Score each answer, and each of its tokens.
+        # A score for each answer, and log-probs for each token.
         scores = torch.tensor(reward(samples)) - args.reward_baseline  # [rollouts]
         ended = torch.tensor([sample.completion.ended for sample in samples])
         scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
@@ -139,8 +143,9 @@ def main(args: Args) -> Path:
         run.lap("scoring")
 
         # How good was each token?
-        if args.standardize_rewards:
+        if args.standardize_rewards:  # otherwise the mean stays 0, and the spread 1
             scale.update(scores)
+        # κ is in the scores' units, so the default is a share of their spread.
         kappa = kl.coef * scale.spread if args.init_kl_coef is None else kl.coef
         lengths = [rollout.n_answer_tokens for rollout in rollouts]
         rewards = token_rewards(logp - ref_logp, scores - scale.mean, lengths, kappa)
@@ -154,10 +159,10 @@ def main(args: Args) -> Path:
         run.log_rollouts(samples, scores, advantage=advantages, kl=logp - ref_logp, value=values)
 
         # Several passes over the rollouts, with an update for each minibatch.
-        updates = []
+        updates, too_far = [], False
         for epoch in range(args.ppo_epochs):
             seed = [args.seed, step, epoch]
-            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffled_together)
+            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffle_unit)
             for minibatch in minibatches:
                 n_tokens = count_answer_tokens(minibatch)
                 metrics = Metrics()
@@ -186,7 +191,7 @@ def main(args: Args) -> Path:
                 v_norm = clip_grad_norm_(critic.parameters(), args.max_grad_norm or math.inf).item()
                 finite = math.isfinite(norm + v_norm)
                 too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
-                if too_far:
+                if too_far:  # from π_old already, so drop this update and the rest of the step's
                     run.count_stopped(totals["ppo/policy/approxkl"])
                 elif finite and totals["ppo/policy/ratio"] <= args.ratio_threshold:
                     optimizer.step()

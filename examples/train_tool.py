@@ -56,7 +56,9 @@ class Args(RolloutFlags):
     ppo_epochs: int = flag(1, "passes over each step's rollouts", at_least=1)
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
     beta: float = flag(0.0, "the weight of the KL from the reference", at_least=0)
-    missing_eos_penalty: float | None = flag(None, "if unset, in a chat, the scores' spread")
+    missing_eos_penalty: float | None = flag(
+        None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
+    )
 
     template_name: str = "hh"
     max_new_tokens: int = 64  # in each turn
@@ -65,7 +67,7 @@ class Args(RolloutFlags):
     use_peft: bool = True
     lr_scheduler_type: str = "linear"
     temperature: float = 0.8
-    learning_rate_at_7b = 5e-6
+    learning_rate_at_7b = 5e-6  # not a flag: the default rate is scaled from it
     has_grad_scaler = True
 
     @property
@@ -135,7 +137,7 @@ def main(args: Args) -> Path:
         samples, rollouts = converse(sampler, prompts, step)
         run.lap("sampling")
 
-        # Score each answer, and each of its tokens.
+        # A score for each answer, and log-probs for each token.
         scores = torch.tensor(reward(samples))  # [rollouts]
         ended = torch.tensor([sample.completion.ended for sample in samples])
         scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
@@ -155,10 +157,10 @@ def main(args: Args) -> Path:
         run.log_rollouts(samples, scores, group_size=args.group_size, examples=rollouts, **shown)
 
         # Several passes over the rollouts, with an update for each minibatch.
-        updates = []
+        updates, too_far = [], False
         for epoch in range(args.ppo_epochs):
             seed = [args.seed, step, epoch]
-            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffled_together)
+            minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffle_unit)
             for minibatch in minibatches:
                 n_tokens = count_answer_tokens(minibatch)
                 metrics = Metrics()
@@ -184,7 +186,7 @@ def main(args: Args) -> Path:
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
                 too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
-                if too_far:
+                if too_far:  # from π_old already, so drop this update and the rest of the step's
                     run.count_stopped(totals["ppo/policy/approxkl"])
                 elif math.isfinite(norm):
                     optimizer.step()

@@ -4,7 +4,7 @@ A packed row is a series of spans. A span attends causally to itself and, if it 
 to one prompt, to the prefix that it shares with the first:
 
     | prompt  chosen | rejected | prompt  chosen | rejected |
-      ^^^^^^           seen too
+      ^^^^^^ `rejected` attends to this too
 
 A loaded model's attention layers call `Packing.attend`. A bare `Policy` pads its rows instead.
 On a GPU, `fast/gpu_packing.py` computes the same with fewer launches.

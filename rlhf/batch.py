@@ -49,7 +49,7 @@ class Batch:
     input_ids: Tensor  # [1, T] packed, or [rows, T] padded on the right
     position_ids: Tensor
     packing: Packing | None
-    rows: Tensor  # [N] the rows of the flattened hidden states that predict a scored token
+    rows: Tensor  # [N] where, in the flattened hidden states, each scored token is predicted
     targets: Tensor  # [N] the tokens that they predict
     is_answer: Tensor  # [N] false only for the prompt tokens of `include_prompt`
     seq: Tensor  # [N] the sequence of each, from 0 to S − 1
@@ -95,8 +95,8 @@ def collate(
     """Lay examples out for one forward pass. This is the one place where labels shift.
 
     Packed, all sequences lie end to end, and answers to one prompt share their common prefix: those
-    of one example, and those of neighbouring examples. Padded, nothing is shared, so you may read
-    past `leader`, `prefix`, `start` and `spans`.
+    of one example, and those of neighbouring examples. Padded, nothing is shared, so you may
+    ignore `leader`, `prefix`, `start` and `spans`.
     `include_prompt` also scores the prompt of each example's first sequence.
     """
     width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)

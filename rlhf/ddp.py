@@ -46,7 +46,7 @@ def gather(value: T) -> list[T]:
 
 
 class Metrics:
-    """Adds up the shares that micro-batches and ranks have in a step's means."""
+    """Adds up the shares that micro-batches and ranks have in an update's means."""
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
@@ -127,7 +127,7 @@ def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[E
             parts[-1].append(example)
         return parts
 
-    # A small last part would leave a GPU idle, so even the parts out, if that needs no more.
+    # A small last part would leave a GPU idle, so even the parts out, unless that adds one.
     fewest = fill(max_tokens)
     even = fill(sum(map(cost, fewest)) / len(fewest)) if len(fewest) > 1 else fewest
     return even if len(even) <= len(fewest) else fewest

@@ -1,4 +1,4 @@
-"""Keeping the policy near its start: the KL, its coefficient's controllers, and the early stop."""
+"""The KL from π_ref, its coefficient's controllers, and the early stop on the KL from π_old."""
 
 from dataclasses import dataclass
 

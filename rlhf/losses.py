@@ -3,8 +3,8 @@
 A tensor of shape [N] has one entry for each scored token of a micro-batch, sequence after
 sequence, so there is no padding to mask and nothing to shift.
 
-Each loss is a sum divided by a count (`n_tokens`, `n_pairs`) of the whole optimizer step, on all
-ranks. Adding up micro-batches and ranks therefore gives exactly the step's mean, however the step
+Each loss is a sum divided by a count (`n_tokens`, `n_pairs`) of the whole update, on all
+ranks. Adding up micro-batches and ranks therefore gives exactly the update's mean, however it
 was split. The same holds for the statistics returned beside a loss.
 """
 
@@ -18,7 +18,7 @@ Stats = dict[str, Tensor]
 
 
 def shares(count: int, values: Stats) -> Stats:
-    """This micro-batch's share of each value's mean over the step."""
+    """This micro-batch's share of each value's mean over the update."""
     return {name: value.detach().sum() / count for name, value in values.items()}
 
 
@@ -53,7 +53,7 @@ def log_odds(logp: Tensor) -> Tensor:
 
 
 def orpo_loss(
-    chosen_logp: Tensor,  # [N] the tokens of the chosen sequences; any others are 0
+    chosen_logp: Tensor,  # [N] log-probs, zeroed at the tokens of the rejected sequences
     a_w: Tensor,  # [pairs] the mean log-prob of each chosen answer
     a_l: Tensor,  # [pairs] and of each rejected one
     n_tokens: int,

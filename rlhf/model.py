@@ -15,7 +15,7 @@ from rlhf.lora import LoRA, is_linear
 
 
 def backbone_of(net: Any) -> Any:
-    """The model without its head. Where `base_model` fails, it is the one child that is a model."""
+    """The model without its head: `base_model` or, if that is `net` itself, its child model."""
     children = [child for child in net.children() if hasattr(child, "base_model")]
     return children[0] if net.base_model is net and len(children) == 1 else net.base_model
 

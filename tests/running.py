@@ -28,7 +28,7 @@ FORK.set_forkserver_preload(
 
 # Settings under which every part of a script is at work. tests/scripts/test_defaults.py drops them.
 ROLLOUTS = {"use_peft": False, "temperature": 1, "mini_batch_size": 2, "ppo_epochs": 2}
-ROLLOUTS |= {"max_step_kl": 0}
+ROLLOUTS |= {"max_step_kl": 0, "missing_eos_penalty": 0}
 PPO = ROLLOUTS | {"group_size": 1, "lam": 0.95, "init_kl_coef": 0.2, "adap_kl_ctrl": True}
 GRPO = ROLLOUTS | {"group_size": 4, "beta": 0.04}
 ILQL = {"alpha": 0.3, "cql_scale": 0.1, "two_qs": True, "lam": 0, "gamma": 0.99, "tau": 0.6}

@@ -64,8 +64,15 @@ def test_the_scripts_and_the_course_use_only_public_names():
 
 
 def test_the_librarys_example_learns(saved, capsys):
-    program = re.search("```python(.*?)```", MANUAL, re.DOTALL)[1]
+    program = re.findall("```python(.*?)```", MANUAL, re.DOTALL)[1]
     # A tiny model needs a higher learning rate.
     exec(program.replace('"distilbert/distilgpt2"', repr(saved())).replace("1e-4", "1e-2"), {})
     lengths = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()]
     assert lengths[-1] > 1.5 * lengths[0]
+
+
+def test_the_manuals_call_of_a_script(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = re.findall("```python(.*?)```", MANUAL, re.DOTALL)[0]
+    exec(program.replace('"distilbert/distilgpt2"', repr(saved())), names := {})
+    assert (names["folder"] / "config.json").exists()

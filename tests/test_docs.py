@@ -74,7 +74,7 @@ def test_commands_run(saved, tmp_path, monkeypatch):
         if "demo" in flags:
             flags += ["--model_name", saved(), "--train_file", "hh.jsonl.gz"]
             flags += ["--reward_model_name_or_path", saved("bert", ("NEGATIVE", "POSITIVE"))]
-        if any(str(word).endswith(("_arithmetic.toml", "_word_problems.toml")) for word in flags):
+        if any("_word_problems" in str(word) for word in flags):
             flags += ["--model_name", chat_model, "--num_eval_prompts", "4"]
         flags += ["--max_steps", "1"] * (script != "sample") + ["--max_new_tokens", "4"] * (
             script != "reward"

@@ -362,7 +362,7 @@ def test_rounding_on_special_tokens_does_not_fail_the_probes(saved):
     with torch.no_grad(), policy.net.get_input_embeddings().register_forward_hook(unsteady):
         assert decoders.why_not_decoded(policy, PackedDecoder) is None
         policy.net.set_attn_implementation("sdpa")
-        assert probes.pack_if_exact(policy, 20) is None
+        assert probes.pack_if_exact(policy) is None
 
 
 def test_a_step_never_waits_and_merged_lora_adds_nothing_to_it(saved):

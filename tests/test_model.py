@@ -86,7 +86,7 @@ def test_an_unknown_transform_falls_back_to_the_models_logits():
     policy = Policy(tiny.model("llama"), torch.float32)
     policy.net.register_forward_hook(bend)
     policy.transform = probes.find_transform(policy)
-    assert policy.transform is None and probes.pack_if_exact(policy, 64) is None
+    assert policy.transform is None and probes.pack_if_exact(policy) is None
     assert_same_as(policy, policy.net)
 
 
@@ -101,7 +101,7 @@ def test_the_probes_reach_the_same_verdict_in_bf16(saved, family):
 def test_a_sequence_does_not_see_its_neighbour(family, implementation):
     policy = Policy(tiny.model(family), torch.float32)
     policy.net.set_attn_implementation(implementation)
-    probes.pack_if_exact(policy, 64)
+    probes.pack_if_exact(policy)
     assert policy.packed == (implementation == "sdpa")  # or a leak would hide behind the fallback
     b = Example([Sequence.join([5], [6, 7])])
     alone = policy(policy.collate([b])).logp

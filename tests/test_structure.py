@@ -101,6 +101,7 @@ def test_an_install_has_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     found = {module_name(path) for path in ROOT.glob("rlhf/**/__init__.py")}
     assert set(listed["tool"]["setuptools"]["packages"]) == found | {
+        "rlhf.demo",
         "rlhf.examples",
         "rlhf.recipes",
     }

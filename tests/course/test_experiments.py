@@ -8,7 +8,7 @@ from tests.course.pages import COURSE, chapter, numbers, table, text_of
 
 WRONG_MENDS = {
     1: ("batch.seq % 2 == 1", "batch.seq >= 0"),  # imitates both answers
-    2: ("logp - ref_logp, scores, lengths", "logp, scores, lengths"),  # a bonus for entropy
+    2: ("token_rewards(logp - ref_logp,", "token_rewards(logp,"),  # a bonus for entropy
     3: ("tau=1 - args.tau", "tau=0.5"),
 }
 

@@ -9,6 +9,7 @@ import torch
 from course import figures
 from rlhf import losses
 from rlhf.batch import Example, Sequence, collate
+from rlhf.data import Prompt
 from rlhf.heads import ILQLHeads
 from rlhf.kl import exact_kl
 from rlhf.logprobs import Tiling, fused_logprobs
@@ -287,7 +288,7 @@ def test_9_length_and_difficulty():
 
 def test_10_error_and_pass_at_k():
     p, n, error = said(chapter(10), "A score of {} on {} problems has a standard error of {}")
-    prompts = [SimpleNamespace(turns=None, text=str(i)) for i in range(int(n))]
+    prompts = [Prompt([], str(i), []) for i in range(int(n))]
     scores = [float(i < float(p) * int(n)) for i in range(int(n))]
     agree([error], [standard_error(scores, prompts)])
 

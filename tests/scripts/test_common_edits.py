@@ -22,7 +22,7 @@ def test_a_reward_for_each_token(train, tmp_path, monkeypatch):
     script = from_manual("ppo", "A reward for each token", tmp_path)
     gae = record(monkeypatch, rollout, "gae")
     sampled = record(monkeypatch, PolicySampler, "__call__")
-    train(script, max_steps=1, temperature=0.05, init_kl_coef=0)
+    train(script, max_steps=1, temperature=0.05, init_kl_coef=0, standardize_rewards=False)
     want = []
     for answer in (sample.completion for sample in sampled[1][1]):
         want += [-0.1 * (answer.ids.index(t) < i) for i, t in enumerate(answer.ids)]

@@ -9,12 +9,13 @@ import pytest
 import torch
 import transformers as hf
 
-from rlhf.data.dataset import held_out_count
 from rlhf.data.settle import learning_rate
+from rlhf.data.split import held_out_count
 from rlhf.flags.groups import ModelFlags
 from rlhf.heads import ValueHead
 from rlhf.pretrained import load, load_policy
 from rlhf.rollout import RewardScale, RolloutBuffer
+from rlhf.run.folder import Folder
 from tests import running, tiny
 from tests.run.test_distributed import assert_same_run
 
@@ -35,8 +36,7 @@ def test_ranks_and_resuming_change_nothing(plain, script):
     whole = plain(script, save_steps=2, merge_lora=False)
     assert_same_run(plain(script, ranks=2, micro_batch_tokens=20, merge_lora=False), whole)
     half = shutil.copytree(whole, f"{whole}-half", ignore=shutil.ignore_patterns("checkpoint-3"))
-    for name in ("rlhf.json", "config.json", "adapter_config.json"):
-        Path(half, name).unlink(missing_ok=True)
+    Folder(Path(half)).remove_model()
     running.call(script, ["--output_dir", half, "--resume"])
     running.assert_identical(half, whole)
 
@@ -53,7 +53,7 @@ def test_rl_trains_an_adapter_and_leaves_a_whole_model_and_no_checkpoint(plain, 
 
 def test_an_offline_script_counts_epochs_and_says_so(plain, capsys):
     folder = plain("sft", max_steps=None, batch_size=None, validation_split_percentage=None)
-    assert "plan: 17 examples, 2 epochs, 6 steps of 8" in capsys.readouterr().out
+    assert "plan: 18 examples, 2 epochs, 6 steps of 8" in capsys.readouterr().out
     assert len(running.steps(folder)) == 6
 
 

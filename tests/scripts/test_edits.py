@@ -86,7 +86,7 @@ def test_muon_beside_adamw_resumes_but_not_from_adamws_state(train, edited, caps
     train(edited("sft", muon))
     assert capsys.readouterr().err.count("no optimizer trains") == 1
     with pytest.raises(UserError, match="it was AdamW, and is now Muon"):
-        train(script, train("sft", save_steps=3), resume=True)
+        train(script, train("sft", save_steps=3), resume=True, max_steps=4)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -1,5 +1,7 @@
 """`main(Args(...))` means what the command line means, and needs no files."""
 
+import dataclasses
+
 import pytest
 
 from rlhf.flags import parse
@@ -82,3 +84,11 @@ def test_a_bundled_recipe_is_found_by_name_and_your_rows_replace_all_of_its_own(
     assert (mine.train_file, mine.validation_file) == ("mine.jsonl", None)
     with pytest.raises(UserError, match="cannot read --config grpo_word.*ppo_starter"):
         parse(flags, ["--config", "grpo_word"])
+
+
+def test_a_setting_changed_by_replace_counts_as_given(saved, tmp_path):
+    sft = running.module_of("sft")
+    inputs = {"model_name_or_path": saved(), "train_file": tiny.pairs(), "num_eval_prompts": 0}
+    folder = sft.main(args := sft.Args(output_dir=tmp_path, save_steps=6, **inputs))
+    sft.main(dataclasses.replace(args, resume=True, max_steps=7))
+    assert len(running.steps(folder)) == 7

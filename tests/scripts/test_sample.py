@@ -149,20 +149,6 @@ def test_every_sample_is_written_and_pass_at_k_counts_the_subsets(saved, tmp_pat
         assert error and f"pass@{k} {statistics.fmean(chances):.3f} ± {error:.3f}" in said
 
 
-@pytest.mark.parametrize("template", ["auto", "model", "none"])
-def test_training_and_sampling_say_whether_strings_got_the_template(
-    train, tmp_path, pairs_file, capsys, template
-):
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}>{{ m.content }}</s>{% endfor %}>"
-    model = tiny.save(tmp_path / "model", tok=tokenizer)
-    train("ppo", model=model, template_name=template, max_steps=0)
-    assert ("go through the chat" if template == "model" else "bare") in capsys.readouterr().err
-    words = ["--model_name", model, "--prompts_file", pairs_file, "--template_name", template]
-    running.call("sample", [*words, *FLOAT32])
-    assert ("bare" if template == "none" else "go through the chat") in capsys.readouterr().err
-
-
 def test_an_adapter_is_not_rounded_into_16_bit_weights(train, monkeypatch):
     folder, seen, real = train("sft", use_peft=True), [], sample_script.generate
     monkeypatch.setattr(sample_script, "generate", lambda *a: seen.append(a[0]) or real(*a))

@@ -312,8 +312,8 @@ def test_ppo_score_adjustments_and_the_ratio_guard(train, tmp_path):
 
 
 @pytest.mark.parametrize("script", [*running.SCRIPTS, "grpo", "dpo"])
-def test_no_steps_evaluates_and_writes_no_model(train, pairs_file, script):
-    flags = {"validation_file": pairs_file}
+def test_no_steps_evaluates_and_writes_no_model(train, tmp_path, script):
+    flags = {"validation_file": tiny.write(tmp_path / "held.jsonl", tiny.pairs())}
     folder = train(script, max_steps=0, train_file=None, **flags)
     assert running.read_log(folder) == running.read_log(train(script, max_steps=1, **flags))[:1]
     assert not list(folder.glob("**/*.safetensors"))
