@@ -247,7 +247,7 @@ def read_file(path: Path, encoding: str | None, is_known: Callable[[str], bool])
         if suffix == ".parquet":
             yield from read_parquet(path)
             return
-        if "\0" in file.read(64):  # UTF-16 of plain ASCII is valid UTF-8, with NULs in between
+        if "\0" in file.read(2):  # UTF-16 of plain ASCII is valid UTF-8, with NULs in between
             raise UnicodeError("it holds NUL characters, as UTF-16 does")
         file.seek(0)
         yield from read(file, path, is_known)
