@@ -103,7 +103,7 @@ class Job:
         completion.logp.append(logp)
         completion.ended = token in sampling.end_ids
         stops = sampling.stop_sequences
-        may_stop = may_end_a_stop(self.tokenizer, self.prompt + completion.ids, stops)
+        may_stop = stops and may_end_a_stop(self.tokenizer, self.prompt + completion.ids, stops)
         if may_stop or self.on_text or not self.room:  # otherwise nobody needs the text yet
             written = [token for token in completion.ids if token not in sampling.end_ids]
             completion.text, stopped = answer_text(self.tokenizer, self.prompt, written, stops)

@@ -29,7 +29,7 @@ def trim_at_stop(text: str, stops: list[str]) -> str:
 
 def may_end_a_stop(tokenizer: Any, ids: list[int], stops: list[str]) -> bool:
     """A quick test of the last token, which spares decoding the whole answer after each one."""
-    piece = added_text(tokenizer, ids[:-1], ids[-1:], special=True) if stops else ""
+    piece = added_text(tokenizer, ids[:-1], ids[-1:], special=True)
     return any(stop[-1] in piece for stop in stops)
 
 

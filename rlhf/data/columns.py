@@ -80,9 +80,8 @@ class Columns:
         fields, found = Fields(row) if self.renames else {}, []
         for old in self.renames:
             with suppress(Skip):
-                found += (
-                    [old] if is_filled(fields[old] if old in fields else follow(row, old)) else []
-                )
+                if is_filled(fields[old] if old in fields else follow(row, old)):
+                    found.append(old)
         return found
 
     def check_found(self, rows: Iterable[Any]) -> None:

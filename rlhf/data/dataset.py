@@ -186,10 +186,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         inputs.append(sources.from_files(spec, columns.is_known, encoding=args.encoding))
         rows = without(rows, inputs[-1], args, columns.is_known) or rows
     columns.check_found(row for source in inputs for _, row in source.read())
-    files, named = (
-        [path for source in inputs for path in source.paths],
-        sources.named_by_rewards(args),
-    )
+    files = [path for source in inputs for path in source.paths]
+    named = sources.named_by_rewards(args)
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     native, max_length = native_form(rows, columns), args.max_length or limit

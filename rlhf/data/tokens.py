@@ -67,6 +67,14 @@ def exchange(template: Template, history: list[Turn], answer: Turn) -> Sequence:
     raise Skip("the answer cannot be tokenized apart from its prompt")
 
 
+def through(template: Template, history: list[Turn], turns: list[Turn], i: int) -> Sequence:
+    """`history`, and then the answer `turns[i]`. In a transcript, only the last answer ends."""
+    sequence = exchange(template, history, turns[i])
+    if i < len(turns) - 1 and template.is_transcript:
+        del sequence.ids[-1], sequence.is_answer[-1]
+    return sequence
+
+
 def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
     """Train on each answer after exactly the ids that it would follow at inference."""
     template, answers = cutter.template, [i for i, turn in enumerate(turns) if is_trained(turn)]
@@ -74,9 +82,7 @@ def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
         return [whole]
     sequences: list[Sequence] = []
     for i in answers:
-        sequence = exchange(template, turns[:i], turns[i])
-        if i < len(turns) - 1 and template.is_transcript:
-            del sequence.ids[-1], sequence.is_answer[-1]
+        sequence = through(template, turns[:i], turns, i)
         if sequences and sequence.ids[: (n := len(sequences[-1].ids))] == sequences[-1].ids:
             sequence.is_answer[:n] = sequences.pop().is_answer  # one sequence serves both
         sequence.continues = bool(sequences)
@@ -92,26 +98,20 @@ def piece_by_piece(template: Template, turns: list[Turn], answers: list[int]) ->
 
     What an answer adds is learnt from a conversation that begins at the answer before it.
     """
-
-    def through(template: Template, history: list[Turn], i: int) -> Sequence:
-        sequence = exchange(template, history, turns[i])
-        if i < len(turns) - 1 and template.is_transcript:
-            del sequence.ids[-1], sequence.is_answer[-1]
-        return sequence
-
-    whole, scratch = through(template, turns[: answers[0]], answers[0]), copy.copy(template)
+    first, last, scratch = answers[0], answers[-1], copy.copy(template)
+    whole = through(template, turns[:first], turns, first)
     for previous, i in itertools.pairwise(answers):
         scratch.written = []
         try:
-            before = through(scratch, [USER], previous).ids
-            after = through(scratch, [USER, *turns[previous:i]], i)
+            before = through(scratch, [USER], turns, previous).ids
+            after = through(scratch, [USER, *turns[previous:i]], turns, i)
         except Skip:
             return None
         if after.ids[: len(before)] != before:
             return None
         whole.ids += after.ids[len(before) :]
         whole.is_answer += after.is_answer[len(before) :]
-    return whole if whole.ids == through(template, turns[: answers[-1]], answers[-1]).ids else None
+    return whole if whole.ids == through(template, turns[:last], turns, last).ids else None
 
 
 def to_train_on(item: Item) -> Item:

@@ -42,6 +42,11 @@ def record_written(folder: Path, names: set[str]) -> None:
     partial.replace(folder / RECORD)
 
 
+def add_written(folder: Path, *names: str) -> None:
+    """Call it before writing them."""
+    record_written(folder, written_in(folder) | set(names))
+
+
 def is_checkpoint(folder: Path) -> bool:
     """Whether a run made it. A damaged one still has one of these files."""
     own = ("state.json", USAGE, "optimizer-0.safetensors")

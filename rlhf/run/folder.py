@@ -26,6 +26,7 @@ from rlhf.pretrained.written import (
     LOGS,
     MARKERS,
     RECORD,
+    add_written,
     is_checkpoint,
     record_written,
     results_in,
@@ -123,10 +124,6 @@ class Folder:
                 "or give another --output_dir."
             )
         return bool(found)
-
-    def record(self, *names: str) -> None:
-        """Call it before writing them."""
-        record_written(self.path, written_in(self.path) | set(names))
 
     def check_is_shared(self) -> None:
         """All ranks must find a token that rank 0 has just written."""
@@ -294,7 +291,7 @@ class Folder:
             for mine in (self.path / path.name for path in paths):
                 if os.path.lexists(mine):  # it has come since the run began
                     notice(f"your {mine} is now {mine.rename(unused_name(mine, '.yours'))}")
-            self.record(*(path.name for path in paths))
+            add_written(self.path, *(path.name for path in paths))
             for path in paths:
                 path.replace(self.path / path.name)
             temporary.rmdir()

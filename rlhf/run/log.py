@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.messages import notice, say
-from rlhf.pretrained.written import record_written, written_in
+from rlhf.pretrained.written import add_written
 from rlhf.run.rollout_log import SignalWatch
 
 Row = dict[str, Any]
@@ -124,8 +124,7 @@ class Log:
             self.waiting.append(partial(self.rollouts, step, rows))
         elif rows:
             if len(self.files) == 2:
-                folder = self.rollouts_path.parent
-                record_written(folder, written_in(folder) | {self.rollouts_path.name})
+                add_written(self.rollouts_path.parent, self.rollouts_path.name)
                 self.files.append(open_log(self.rollouts_path))
             self.write(self.files[2], [{"step": step} | row for row in rows])
 

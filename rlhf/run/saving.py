@@ -26,7 +26,7 @@ from rlhf.pretrained.fingerprints import fingerprint
 from rlhf.pretrained.policies import refuse_unlearnable
 from rlhf.pretrained.save import merged_model, restore_weights, save_model, stop_at
 from rlhf.pretrained.source import FORMAT, Source, write_json
-from rlhf.pretrained.written import record_written, written_in
+from rlhf.pretrained.written import add_written
 from rlhf.rollout import RewardScale
 from rlhf.run import settings
 from rlhf.run.folder import Folder
@@ -94,7 +94,9 @@ class Saver:
         self.identity = settings.identity(args, data) | {"models": models}
         self.origin = {}  # for an adapter, which is of use only on the weights that it trained on
         if hasattr(model.net, "adapter_config"):
-            mark = on_main_rank(lambda: fingerprint(Source.of(args), with_adapter=False))
+            source, mark = Source.of(args), models["model_name_or_path"]
+            if source.adapter:  # which that fingerprint includes
+                mark = on_main_rank(lambda: fingerprint(source, with_adapter=False))
             self.origin = {"base_fingerprint": mark}
         is_merged = bool(self.origin) and self.is_finished and not self.folder.has_adapter()
         self.weights_from = (
@@ -112,13 +114,10 @@ class Saver:
         self.folder.clear_temporary()
         if self.holds_result and not self.resumes_from:
             self.folder.set_result_aside()
-        written = written_in(self.folder.path)
         record = settings.record(self.identity)
         with self.folder.writing() as temporary:
             write_json(temporary / "args.json", record)
-            record_written(
-                self.folder.path, written | {"args.json", "metrics.jsonl", "samples.jsonl"}
-            )
+            add_written(self.folder.path, "args.json", "metrics.jsonl", "samples.jsonl")
             (temporary / "args.json").replace(self.folder.path / "args.json")
         flags = declared(type(self.args)).items()
         private = [name for name, (group, _) in flags if not is_public(name, group)]
@@ -260,11 +259,9 @@ class Saver:
 
         A run that is not `complete` has failed after its last step, and has yet to be evaluated.
         """
-        args, usage = (
-            self.args,
-            self.usage() | {"steps": steps, "planned_steps": self.data.total_steps},
-        )
-        usage["complete"] = complete
+        args = self.args
+        progress = {"steps": steps, "planned_steps": self.data.total_steps, "complete": complete}
+        usage = self.usage() | progress
         stages = [] if self.is_finished else [False]  # whether each is merged
         for merges in [*stages, True] if args.merge_lora else stages:
             dtype = getattr(torch, args.save_dtype) if merges == args.merge_lora else None
