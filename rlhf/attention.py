@@ -1,10 +1,10 @@
-"""Attention over a packed row, in which a token sees only its own prompt and answer.
+"""Attention over a packed row, in which a token sees only its own sequence.
 
-A packed row is a series of spans. A span attends causally to itself and, if it is a further answer
-to one prompt, to the prefix that it shares with the first:
+A packed row is a series of spans. Each holds what a sequence does not share with the one before it,
+so a chat template's opening, a prompt, or the common start of two answers is computed once:
 
-    | prompt  chosen | rejected | prompt  chosen | rejected |
-      ^^^^^^ `rejected` attends to this too
+    | opening  prompt-1  chosen | rejected | prompt-2  chosen | rejected |
+      ^^^^^^^ all four sequences attend to this, and the first two to prompt-1
 
 A loaded model's attention layers call `Packing.attend`. A bare `Policy` pads its rows instead.
 On a GPU, `fast/gpu_packing.py` computes the same with fewer launches.
@@ -20,52 +20,69 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP_TOKENS = 96  # short examples attend together under one mask, to save calls
+GROUP_TOKENS = 96  # short spans attend together under one mask, to save calls
 DIRECT_TOKENS = 768  # beyond this, keeping every attention weight costs too much memory
 
 
 @dataclass
 class Packing:
-    spans: list[tuple[int, int, int]]  # (where its prompt starts, shared tokens, own tokens)
+    spans: list[tuple[int, int]]  # each sequence's shared tokens, and its own
     device: torch.device
 
     @cached_property
-    def starts(self) -> list[int]:
-        return list(accumulate((own for _, _, own in self.spans), initial=0))
-
-    def runs(self, limit: int) -> list[tuple[int, int]]:
-        """(begin, end) of runs of whole examples, of at most `limit` tokens if examples allow."""
-        cuts, previous = [0], 0
-        for end in [*sorted({first for first, _, _ in self.spans})[1:], self.starts[-1]]:
-            if end - cuts[-1] > limit and previous > cuts[-1]:
-                cuts.append(previous)
-            previous = end
-        return list(pairwise([*cuts, self.starts[-1]]))
+    def ends(self) -> list[int]:
+        return list(accumulate(own for _, own in self.spans))
 
     @cached_property
-    def groups(self) -> list[tuple[int, Tensor | None]]:
-        """The size of each run, and its additive mask if not just causal."""
-        return [(end - begin, self.mask(begin, end)) for begin, end in self.runs(GROUP_TOKENS)]
+    def places(self) -> list[np.ndarray]:
+        """Where in the row each sequence's tokens lie."""
+        places = [np.arange(0)]
+        for (shared, own), end in zip(self.spans, self.ends, strict=True):
+            places.append(np.r_[places[-1][:shared], end - own : end])
+        return places[1:]
+
+    @cached_property
+    def seen_until(self) -> np.ndarray:
+        """[T]: a token is seen from its own place to the end of the last sequence that has it."""
+        seen_until = np.zeros(self.ends[-1], int)
+        for places, end in zip(self.places, self.ends, strict=True):
+            seen_until[places] = end
+        return seen_until
+
+    def runs(self, limit: int) -> list[tuple[int, int]]:
+        """(begin, end) of runs of whole spans, of at most `limit` tokens if the spans allow."""
+        cuts = [0]
+        for start, end in pairwise(sorted({0, *self.ends})):
+            if end - cuts[-1] > limit and start > cuts[-1]:
+                cuts.append(start)
+        return list(pairwise([*cuts, self.ends[-1]]))
+
+    def keys(self, begin: int, end: int) -> np.ndarray:
+        """The tokens that a run attends to: the prefix that it shares, and then its own."""
+        return np.flatnonzero(self.seen_until[:end] > begin)
 
     def mask(self, begin: int, end: int) -> Tensor | None:
-        spans = [
-            (first - begin, shared, start - begin, own)
-            for (first, shared, own), start in zip(self.spans, self.starts, strict=False)
-            if begin <= start < end
-        ]
-        if len(spans) == 1 and end - begin > DIRECT_TOKENS:
+        """[queries, keys], added to a run's scores. A long run is one span, and so just causal."""
+        if end - begin > max(DIRECT_TOKENS, GROUP_TOKENS):
             return None
-        mask = torch.full((end - begin, end - begin), -torch.inf)
-        for first, shared, start, own in spans:
-            mask[start : start + own, first : first + shared] = 0
-            mask[start : start + own, start : start + own].triu_(1)
-        return mask.to(self.device)
+        query, key = np.arange(begin, end)[:, None], self.keys(begin, end)
+        visible = (key <= query) & (query < self.seen_until[key])
+        return to_device(np.where(visible, 0, -np.inf), self.device, torch.float32)
+
+    @cached_property
+    def layout(self) -> tuple[Tensor, list[int], list[int], list[Tensor | None]]:
+        """All the runs' keys, end to end; and each run's number of queries, of keys, and mask."""
+        runs = self.runs(GROUP_TOKENS)
+        keys, masks = [self.keys(*run) for run in runs], [self.mask(*run) for run in runs]
+        index = to_device(np.concatenate(keys), self.device)
+        return index, [end - begin for begin, end in runs], [len(x) for x in keys], masks
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """q [T, heads, D], and k and v [T, kv heads, D] → [T, heads, D]"""
-        sizes, masks = zip(*self.groups, strict=True)
-        groups = zip(q.split(sizes), k.split(sizes), v.split(sizes), masks, strict=True)
-        return torch.cat([masked_attention(*group, scale) for group in groups])
+        index, n_queries, n_keys, masks = self.layout
+        keys, values = (x.index_select(0, index).split(n_keys) for x in (k, v))
+        runs = zip(q.split(n_queries), keys, values, masks, strict=True)
+        return torch.cat([masked_attention(*run, scale) for run in runs])
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -78,18 +95,21 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)  # [heads, L, D]
-    heads, length, _ = q.shape
-    if mask is not None and q.is_cpu and length <= DIRECT_TOKENS:
+    (heads, length, _), n_keys = q.shape, k.shape[1]
+    if mask is not None and q.is_cpu and n_keys <= DIRECT_TOKENS:
         # On a CPU in bf16, two plain matrix products are three times as fast as torch's kernel.
         q = q.reshape(len(k), -1, q.shape[-1])  # query heads that share a key head, end to end
         mask = mask.to(q.dtype).repeat(heads // len(k), 1)
         out = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(-1) @ v
     else:
         k, v = (x.repeat_interleave(heads // len(x), dim=0) for x in (k, v))
-        mask = None if mask is None else mask.to(q.dtype)
+        if mask is None:  # `is_causal` wants a query for every key, so the prefix gets blank ones
+            q = F.pad(q, (0, 0, n_keys - length, 0))
+        else:
+            mask = mask.to(q.dtype)
         out = F.scaled_dot_product_attention(
             q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale
-        )
+        )[0, :, -length:]
     return out.reshape(heads, length, -1).transpose(0, 1)
 
 

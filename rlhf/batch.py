@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf.attention import Packing, to_device
 
-MIN_SHARED = 16  # tokens; a shorter prompt is cheaper to repeat than to share
+MIN_SHARED = 16  # tokens; a shorter prefix is cheaper for two examples to repeat than to share
 
 
 @dataclass
@@ -81,51 +81,59 @@ def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-def shares_prompt(example: Example, other: Example) -> bool:
-    """Whether the two are lone answers to one prompt, as the rollouts of a group are."""
-    a, b = example.sequences[0], other.sequences[0]
-    prompt = max(a.prompt_length, MIN_SHARED)
-    alone = len(example.sequences) == len(other.sequences) == 1
-    return alone and len(a.ids) >= prompt and a.ids[:prompt] == b.ids[:prompt]
+def spans_of(example: Example, before: Example | None = None) -> list[tuple[int, int]]:
+    """For each sequence, how many inputs it shares with the one before it, and how many are left.
+
+    A sequence's last token predicts nothing, so it is no input.
+    """
+    previous, spans = before.sequences[-1].ids[:-1] if before else [], list[tuple[int, int]]()
+    for sequence in example.sequences:
+        inputs = sequence.ids[:-1]
+        shared = common_prefix(inputs, previous)
+        if shared < MIN_SHARED and not spans:
+            shared = 0
+        spans.append((shared, len(inputs) - shared))
+        previous = inputs
+    return spans
 
 
 def collate(
-    examples: list[Example], device: torch.device, *, packed: bool, include_prompt: bool = False
+    examples: list[Example],
+    device: torch.device,
+    *,
+    packed: bool,
+    include_prompt: bool = False,
+    share: bool = True,
 ) -> Batch:
     """Lay examples out for one forward pass. This is the one place where labels shift.
 
-    Packed, all sequences lie end to end, and answers to one prompt share their common prefix: those
-    of one example, and those of neighbouring examples. Padded, nothing is shared, so you may
-    ignore `leader`, `prefix`, `start` and `spans`.
+    Packed, all sequences lie end to end, and each leaves out the prefix that it shares with the one
+    before it: in its own example and, if `share`, in the last. Padded, nothing is shared.
     `include_prompt` also scores the prompt of each example's first sequence.
     """
     width = max((len(s.ids) - 1 for example in examples for s in example.sequences), default=1)
     ids: list[int] = []
     positions: list[int] = []
-    prefix: list[int] = []
     scored = [np.zeros((4, 0), int)]  # the row, target, is_answer and seq of each scored token
-    spans, seq, leader = [], -1, None
+    spans, seq, rows, before = [], -1, np.arange(0), None
     for example in examples:
-        if leader is None or not shares_prompt(example, leader):
-            leader, prefix, start = example, [], len(ids)
-        for sequence in example.sequences:
-            inputs = sequence.ids[:-1]  # the last token predicts nothing
-            shared = common_prefix(inputs, prefix) if packed else 0
-            prefix = leader.sequences[0].ids[:-1]  # what later sequences may share
-            own = inputs[shared:] if packed else inputs + [0] * (width - len(inputs))
-            rows = np.r_[start : start + shared, len(ids) : len(ids) + len(inputs) - shared]
-            spans.append((start, shared, len(own)))
-            ids += own
-            positions += range(shared, shared + len(own))
+        own_spans = spans_of(example, before) if packed else [(0, width)] * len(example.sequences)
+        for sequence, (shared, own) in zip(example.sequences, own_spans, strict=True):
+            # The state at position p predicts the token at p + 1.
+            inputs, targets = sequence.ids[:-1], sequence.ids[1:]
+            rows = np.r_[rows[:shared], len(ids) : len(ids) + len(inputs) - shared]
+            ids += inputs[shared:] if packed else inputs + [0] * (width - len(inputs))
+            positions += range(shared, shared + own)
 
             seq += not sequence.continues
             whole = include_prompt and sequence is example.sequences[0]
-            # The state at position p predicts the token at p + 1.
-            targets, is_answer = sequence.ids[1:], np.array(sequence.is_answer[1:], bool)
+            is_answer = np.array(sequence.is_answer[1:], bool)
             table = np.array([rows, targets, is_answer, np.full(len(rows), seq)], int)
             scored.append(table[:, is_answer | whole])
+        spans += own_spans
+        before = example if share else None
     if not examples:  # a rank without examples runs one unscored token, to take part in backward
-        ids, positions, spans = [0], [0], [(0, 0, 1)]
+        ids, positions, spans = [0], [0], [(0, 1)]
 
     shape = (1, -1) if packed else (-1, width)
     columns = to_device(np.concatenate(scored, axis=1), device).contiguous()

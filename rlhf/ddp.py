@@ -4,8 +4,8 @@ Every rank knows all of a step's examples, and works out its own share. Gradient
 between the ranks through DDP, and everything else through `gather`.
 """
 
+import functools
 import inspect
-import itertools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from rlhf import UserError
-from rlhf.batch import MIN_SHARED, Batch, Example, common_prefix
+from rlhf.batch import Batch, Example, spans_of
 from rlhf.model import Backbone
 
 T = TypeVar("T")
@@ -67,47 +67,33 @@ class Metrics:
         return totals
 
 
-def shared_prompt(example: Example) -> tuple[int, ...]:
-    """The prompt, if a packed batch computes it once for neighbouring examples that have it."""
-    first, *others = example.sequences
-    can_share = first.prompt_length >= MIN_SHARED and not others
-    return tuple(first.ids[: first.prompt_length]) if can_share else ()
-
-
-def packed_size(example: Example) -> int:
-    """Its tokens, counting once the prefix that later sequences have in common with the first."""
-    first, *others = (sequence.ids for sequence in example.sequences)
-    return len(first) + sum(len(ids) - common_prefix(ids, first) for ids in others)
-
-
-def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[Example]]:
+def split(
+    examples: list[Example], max_tokens: int, packed: bool, share: bool = True
+) -> list[list[Example]]:
     """This rank's examples, in at least one part. Ranks get similar numbers of tokens."""
-    # Of the examples that share a prompt, the first stands for them all.
-    first_with: dict[tuple[int, ...], Example] = {}
-    leader, shared, unshared = {}, {}, {}
-    for example in examples:
-        prompt = shared_prompt(example) if packed else ()
-        leader[example] = first_with.setdefault(prompt, example) if prompt else example
-        shared[example], unshared[example] = len(prompt), packed_size(example) - len(prompt)
+    share = share and packed
+
+    @functools.cache
+    def added(before: Example | None, example: Example) -> int:
+        """The tokens that it adds to a packed row, with each sequence's last."""
+        return sum(own + 1 for _, own in spans_of(example, before if share else None))
 
     def cost(part: list[Example]) -> int:
-        """The tokens that a forward pass over these examples computes, padding included."""
+        """The tokens of a forward pass over these examples, padding included."""
         if packed:
-            leaders = {leader[example] for example in part}
-            return sum(shared[e] for e in leaders) + sum(unshared[e] for e in part)
+            return sum(map(added, [None, *part], part))
         lengths = [len(sequence.ids) for example in part for sequence in example.sequences]
         return len(lengths) * max(lengths)
 
-    def by_prompt(part: list[Example]) -> list[list[Example]]:
-        groups: dict[Example, list[Example]] = {}
-        for example in part:
-            groups.setdefault(leader[example], []).append(example)
-        return list(groups.values())
-
     # A prompt's answers go to one rank, unless they are so many that the loads would be uneven.
+    by_prompt: dict[Any, list[Example]] = {}
+    for example in examples:
+        first = example.sequences[0]
+        prompt = tuple(first.ids[: first.prompt_length])
+        by_prompt.setdefault(prompt if share else example, []).append(example)
     most = len(examples) / (2 * world_size())
     groups = []
-    for group in by_prompt(examples):
+    for group in by_prompt.values():
         groups += [group] if len(group) <= most else [[example] for example in group]
     # Largest first, each group goes to the rank that has the least so far.
     loads = [0] * world_size()
@@ -116,11 +102,13 @@ def split(examples: list[Example], max_tokens: int, packed: bool) -> list[list[E
         lightest = loads.index(min(loads))
         loads[lightest] += cost(group)
         own += group if lightest == rank() else []
+    if share:  # in this order, neighbours have the most in common
+        own.sort(key=lambda example: example.sequences[0].ids)
 
     def fill(enough: float) -> list[list[Example]]:
         """A part is full once it has `enough` tokens, or the next example would not fit."""
         parts: list[list[Example]] = [[]]
-        for example in itertools.chain(*by_prompt(own)):
+        for example in own:
             last = parts[-1]
             if last and (cost(last) >= enough or cost([*last, example]) > max_tokens):
                 parts.append([])
@@ -141,7 +129,7 @@ def micro_batches(
     A longer example is a batch of its own. A rank with no share gets one empty batch, so that it
     takes part in the backward pass.
     """
-    parts = split(examples, max_tokens, model.can_pack(examples))
+    parts = split(examples, max_tokens, model.can_pack(examples), model.can_share)
     return [model.collate(part, include_prompt) for part in parts]
 
 

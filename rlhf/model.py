@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -47,9 +48,14 @@ class Backbone(nn.Module):
         lengths = (len(s.ids) for example in examples for s in example.sequences)
         return self.packed and max(lengths, default=0) <= self.window
 
+    @cached_property
+    def can_share(self) -> bool:
+        """Whether examples may share a prefix. Under dropout, each needs noise of its own."""
+        return not any(isinstance(layer, LoRA) and layer.dropout for layer in self.net.modules())
+
     def collate(self, examples: list[Example], include_prompt: bool = False) -> Batch:
-        packed = self.can_pack(examples)
-        return collate(examples, self.device, packed=packed, include_prompt=include_prompt)
+        layout = {"packed": self.can_pack(examples), "share": self.can_share}
+        return collate(examples, self.device, include_prompt=include_prompt, **layout)
 
     def unpack_if_needed(self, batch: Batch) -> Batch:
         """Another model may have packed the batch. Padded, its scored tokens keep their order."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from rlhf.attention import Packing
-from rlhf.batch import Example, Sequence, collate
+from rlhf.batch import MIN_SHARED, Example, Sequence, collate
 from rlhf.fast.gpu_packing import DevicePacking
 
 
@@ -19,7 +19,8 @@ def compare_with_each_sequence_alone(
     def ids():
         return rng.choices(range(3), k=rng.randint(1, longest))
 
-    prompts = [ids() for _ in range(4)]
+    opening = [2] * MIN_SHARED * (seed % 2)
+    prompts = [opening * (i != 2) + ids() for i in range(5)]
     examples = [
         Example([Sequence.join(p, ids()) for _ in range(rng.randint(1, most))]) for p in prompts
     ]
@@ -27,7 +28,7 @@ def compare_with_each_sequence_alone(
         examples.append(Example([Sequence.join([1], [2, 2, 0]), Sequence.join([1], [2])]))
     batch = collate(examples, torch.device(device), packed=True)
     # q, k and v depend on token and position alone, so a shared row has only one meaning.
-    table = torch.randn(3, 2 * longest + 3, 8, 16, device=device, requires_grad=True)
+    table = torch.randn(3, 2 * longest + 3 + MIN_SHARED, 8, 16, device=device, requires_grad=True)
 
     def qkv(tokens, positions, dtype):
         return table[tokens, positions].to(dtype).split([4, 2, 2], dim=1)
@@ -48,7 +49,7 @@ def compare_with_each_sequence_alone(
         assert (x - y).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * y.norm()
 
 
-@pytest.mark.parametrize("longest", [3, 30, 700])
+@pytest.mark.parametrize("longest", [3, 30, 700, 1200])
 @pytest.mark.parametrize("seed", range(4))
 def test_packed_rows_match_each_sequence_alone(seed, longest):
     compare_with_each_sequence_alone(seed, longest)
@@ -63,7 +64,7 @@ def test_runs_padded_to_one_width_match_each_sequence_alone(seed, longest, most)
 def test_one_long_example_does_not_make_every_short_one_as_wide():
     examples = [Example([Sequence.join([1] * n, [2])]) for n in [1000] + [10] * 100]
     cpu = torch.device("cpu")
-    tokens, _ = DevicePacking(collate(examples, cpu, packed=True).packing.spans, cpu).rows
+    tokens, _, _ = DevicePacking(collate(examples, cpu, packed=True).packing.spans, cpu).rows
     assert tokens.shape == (2, 1008)
 
 
@@ -96,3 +97,15 @@ def test_a_shared_prompt_runs_once_and_nothing_is_padded():
     assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 3, 0]]
     assert batch.rows.tolist() == [2, 3, 4, 2, 5, 6]
     assert batch.targets.tolist() == [4, 5, 0, 6, 0, 8]
+
+
+def test_an_opening_runs_once_for_a_whole_batch_and_a_prompt_once_for_its_answers():
+    opening = list(range(100, 100 + MIN_SHARED))
+    rows = [([1, 2], [3, 0]), ([1, 2], [4, 0]), ([1, 2], [4, 0]), ([5], [6, 0])]
+    examples = [Example([Sequence.join(opening + prompt, answer)]) for prompt, answer in rows]
+    batch = collate(examples, torch.device("cpu"), packed=True)
+    assert batch.input_ids.tolist() == [[*opening, 1, 2, 3, 4, 5, 6]]
+    assert (batch.position_ids[0, MIN_SHARED:] - MIN_SHARED).tolist() == [0, 1, 2, 2, 0, 1]
+    assert (batch.rows - MIN_SHARED).tolist() == [1, 2, 1, 3, 1, 3, 4, 5]
+    apart = collate(examples, torch.device("cpu"), packed=True, share=False)
+    assert apart.input_ids.numel() == 4 * MIN_SHARED + 11

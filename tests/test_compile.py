@@ -88,9 +88,7 @@ def test_a_compiled_script_takes_the_same_steps(train, saved, graphs, script, ra
 
 def test_a_layout_made_in_inference_mode_is_not_reused_in_backward(monkeypatch):
     monkeypatch.setattr(compiled_packing, "packing_for", DevicePacking)
-    packing = compiled_packing.CompiledPacking(
-        [(0, 0, 3), (3, 0, 1), (4, 0, 1)], torch.device("cpu")
-    )
+    packing = compiled_packing.CompiledPacking([(0, 3), (0, 1), (0, 1)], torch.device("cpu"))
     x = torch.randn(5, 2, 8, requires_grad=True)
     with torch.inference_mode():
         packing.attend(None, x, x, x, 1.0)

@@ -31,9 +31,8 @@ def test_a_batch_keeps_no_mask_after_its_forward_pass(saved, monkeypatch):
 def test_a_token_keeps_the_activations_that_the_manual_says(saved, monkeypatch, flags):
     if "load_in_4bit" in flags:
         pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(
-        attention, "DIRECT_TOKENS", 0
-    )  # torch's kernel, which keeps what flash does
+    for limit in ("DIRECT_TOKENS", "GROUP_TOKENS"):  # torch's kernel, which keeps what flash does
+        monkeypatch.setattr(attention, limit, 0)
 
     # On CUDA, RMSNorm is one kernel that keeps only its input. A CPU's is made of several steps.
     lean = functools.partial(checkpoint, F.rms_norm, use_reentrant=False)

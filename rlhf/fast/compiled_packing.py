@@ -17,9 +17,9 @@ from rlhf.fast.gpu_packing import packing_for
 class CompiledPacking:
     """Stands in for a `Packing`. A block that is given one runs compiled."""
 
-    def __init__(self, spans: list[tuple[int, int, int]], device: torch.device) -> None:
+    def __init__(self, spans: list[tuple[int, int]], device: torch.device) -> None:
         self.spans = torch.tensor(spans).flatten()  # on the host, so reading it waits for nothing
-        self.tokens = sum(own for _, _, own in spans)
+        self.tokens = sum(own for _, own in spans)
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return attention(q, k, v, self.spans, scale)
@@ -28,7 +28,7 @@ class CompiledPacking:
 @functools.lru_cache(maxsize=1)  # all layers use one layout, forward and backward
 def packing_of(spans: bytes, device: torch.device, inference: bool) -> Packing:
     """`inference` is part of the key, as tensors made in that mode cannot serve in backward."""
-    return packing_for(list(struct.iter_unpack("3q", spans)), device)
+    return packing_for(list(struct.iter_unpack("2q", spans)), device)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor:

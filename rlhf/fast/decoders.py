@@ -1,12 +1,13 @@
 """Decoders: a language model run one token at a time. `scheduler.py` feeds them.
 
 `prefill` reads whole prompts and `decode_step` one more token of each sequence. Both return the
-next token's logits [B, V] and the hidden states [B, H]. `keep` drops the sequences that have ended.
+next token's logits [B, V] and the hidden states [B, H]. `keep` drops or repeats sequences.
 The first decoder here is the definition; each later one is faster, and serves fewer models.
 """
 
 import functools
 import inspect
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.attention import Packing, packed_inputs, to_device
+from rlhf.batch import common_prefix
 from rlhf.fast.cuda import capture, decode_kernel
 from rlhf.fast.gpu_packing import packing_for
 from rlhf.fast.probes import ordinary_tokens, relative_error
@@ -128,41 +130,37 @@ class PackedDecoder(Decoder):
             self.width = width
 
     def prefill(self, prompts: list[list[int]]) -> Prediction:
-        """Each distinct prompt is read once, and its keys go to all the places that share it."""
-        sharing: dict[tuple[int, ...], list[int]] = {}
-        for place, prompt in enumerate(prompts, len(self.lengths)):
-            sharing.setdefault(tuple(prompt), []).append(place)
-        chunks: list[dict[tuple[int, ...], list[int]]] = []
-        limit = PREFILL_TOKENS.get(self.policy.device.type, 8192)
-        for distinct, places in sharing.items():
-            if not chunks or sum(map(len, chunks[-1])) + len(distinct) > limit:
-                chunks.append({})
-            chunks[-1][distinct] = places
+        """As in training, a prefix that neighbours have in common is read once."""
+        limit, first = PREFILL_TOKENS.get(self.policy.device.type, 8192), len(self.lengths)
         self.lengths += map(len, prompts)
         self.fit_cache(max(self.lengths))
-        logits, hidden = map(torch.cat, zip(*map(self.read, chunks), strict=True))
+        self.positions[: len(self.lengths)] = to_device(self.lengths, self.policy.device)
 
-        self.positions[: len(self.lengths)] = to_device(self.lengths, logits.device)
-        number = {prompt: i for i, prompt in enumerate(sharing)}
-        index = to_device([number[tuple(prompt)] for prompt in prompts], logits.device)
-        return logits[index], hidden[index]
+        predictions = []
+        while prompts:
+            shared = [0, *map(common_prefix, prompts, prompts[1:])]
+            spans = [(n, len(prompt) - n) for n, prompt in zip(shared, prompts, strict=True)]
+            ends = list(accumulate(own for _, own in spans))
+            count = bisect_right(ends, max(limit, ends[0]))
+            predictions.append(self.read(prompts[:count], spans[:count], first))
+            prompts, first = prompts[count:], first + count
+        logits, hidden = map(torch.cat, zip(*predictions, strict=True))
+        return logits, hidden
 
-    def read(self, chunk: dict[tuple[int, ...], list[int]]) -> Prediction:
-        """One packed forward pass over prompts, each with the places that it goes to."""
-        device, lengths = self.policy.device, [len(prompt) for prompt in chunk]
-        starts = list(accumulate(lengths, initial=0))
-        ids = to_device([[token for prompt in chunk for token in prompt]], device)
-        positions = to_device([[p for length in lengths for p in range(length)]], device)
-        copies = [  # (token, place, position)
-            np.arange(length)[:, None] * [1, 0, 1] + [start, place, 0]
-            for start, length, places in zip(starts, lengths, chunk.values(), strict=False)
-            for place in places
-        ]
-        spans = [(start, 0, length) for start, length in zip(starts, lengths, strict=False)]
-        columns = to_device(np.concatenate(copies), device).T
-        attention = PrefillAttention(self, packing_for(spans, device), *columns)
-        last = to_device(starts[1:], device) - 1
-        return self.policy.next_token(packed_inputs(ids, positions, attention), at=last)
+    def read(
+        self, prompts: list[list[int]], spans: list[tuple[int, int]], first: int
+    ) -> Prediction:
+        """One packed forward pass over prompts, which go to the places from `first` on."""
+        device = self.policy.device
+        packing, ids, positions, copies = packing_for(spans, device), [], [], []
+        for i, (prompt, (shared, _)) in enumerate(zip(prompts, spans, strict=True)):
+            ids += prompt[shared:]
+            positions += range(shared, len(prompt))
+            copies.append([packing.places[i], [first + i] * len(prompt), range(len(prompt))])
+        attention = PrefillAttention(self, packing, *to_device(np.hstack(copies), device))
+        inputs = packed_inputs(to_device([ids], device), to_device([positions], device), attention)
+        last = to_device([places[-1] for places in packing.places], device)
+        return self.policy.next_token(inputs, at=last)
 
     def decode_step(self, tokens: Tensor) -> Prediction:
         self.lengths = [length + 1 for length in self.lengths]
@@ -293,16 +291,17 @@ def why_not_decoded(policy: Policy, kind: type[Decoder]) -> str | None:
 
     def run(decoder: Decoder) -> Tensor:
         tokens = torch.tensor([b, a, c], device=policy.device)
-        logits = [decoder.prefill([[c, a, b, b], [b, c, a], [c]])[0].clone()]
+        logits = [decoder.prefill([[c, a, b, b], [c, b, a], [b]])[0].clone()]
         logits.append(decoder.decode_step(tokens)[0].clone())
-        decoder.keep([2, 1])
-        logits.append(decoder.decode_step(tokens[:2])[0])
+        for order in ([2, 1], [0, 1, 0]):
+            decoder.keep(order)
+            logits.append(decoder.decode_step(tokens[: len(order)])[0].clone())
         z = torch.cat(logits)
         return z - z.mean(1, keepdim=True)  # a softmax ignores a shift
 
-    want = run(Decoder(policy, places=3, capacity=6))
+    want = run(Decoder(policy, places=3, capacity=7))
     try:
-        error = relative_error(run(kind(policy, places=3, capacity=6)), want)
+        error = relative_error(run(kind(policy, places=3, capacity=7)), want)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a model that rejects a cache may raise anything

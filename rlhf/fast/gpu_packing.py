@@ -1,7 +1,7 @@
 """Packed attention for a GPU, where a loop over groups would spend its time on launches.
 
 Both ways here take one call for the whole row: flash attention where torch has it, and otherwise
-torch's general attention over runs of examples that are padded to one width.
+torch's general attention over runs of spans that are padded to one width.
 """
 
 import functools
@@ -19,7 +19,7 @@ from torch import Tensor
 from rlhf.attention import Packing, to_device
 
 
-def packing_for(spans: list[tuple[int, int, int]], device: torch.device) -> Packing:
+def packing_for(spans: list[tuple[int, int]], device: torch.device) -> Packing:
     return Packing(spans, device) if device.type == "cpu" else DevicePacking(spans, device)
 
 
@@ -60,50 +60,52 @@ class DevicePacking(Packing):
         That is an index which lists each span's keys, shared ones included (None if none are
         shared), where each span's queries and keys begin, and the longest run of each.
         """
-        keys, q_lengths, k_lengths = [], [], []
-        for (first, shared, own), start in zip(self.spans, self.starts, strict=False):
-            if own:
-                keys += [np.arange(first, first + shared), np.arange(start, start + own)]
-                q_lengths.append(own)
-                k_lengths.append(shared + own)
+        keys = [places for places, (_, own) in zip(self.places, self.spans, strict=True) if own]
+        q_lengths, k_lengths = [own for _, own in self.spans if own], [len(x) for x in keys]
         offsets = [list(accumulate(lengths, initial=0)) for lengths in (q_lengths, k_lengths)]
         cu_q, cu_k = to_device(offsets, self.device, torch.int32)
         index = None if q_lengths == k_lengths else to_device(np.concatenate(keys), self.device)
         return index, cu_q, cu_k, max(q_lengths), max(k_lengths)
 
     def padded(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        tokens, places = self.rows
+        queries, keys, places = self.rows
         q, k, v = (
-            x.index_select(0, tokens.flatten()).unflatten(0, tokens.shape) for x in (q, k, v)
+            x.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+            for x, tokens in ((q, queries), (k, keys), (v, keys))
         )
         # Repeat the key heads: with enable_gqa, CUDA's fp32 kernel keeps every attention weight.
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [runs, heads, width, D]
-        mask = None if len(tokens) == len(self.spans) else self.row_mask(q.dtype)
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+        is_causal = len(queries) == len(self.spans) and not any(shared for shared, _ in self.spans)
+        mask = None if is_causal else self.row_mask(q.dtype)
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
         return out.transpose(1, 2).flatten(0, 1).index_select(0, places)
 
     @cached_property
-    def rows(self) -> tuple[Tensor, Tensor]:
-        """The token at each place of the padded rows, [runs, width]; and each token's place, [T].
+    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each run's queries and keys, [runs, a width]; and each token's place among the queries.
 
-        Runs are as wide as the longest example, so padding at most doubles the tokens.
+        Runs are as wide as the longest span, so padding at most doubles the queries.
         """
-        longest = max(end - begin for begin, end in self.runs(limit=0))
-        begins, ends = np.array(self.runs(longest)).T[:, :, None]
-        tokens = begins + np.arange(longest + -longest % 16)  # CUDA's kernel wants aligned masks
-        places = np.flatnonzero(tokens < ends)
-        return to_device(tokens.clip(max=ends - 1), self.device), to_device(places, self.device)
+        runs = self.runs(max(own for _, own in self.spans))
+        queries = stacked([np.arange(*run) for run in runs])
+        keys = stacked([self.keys(*run) for run in runs])
+        _, places = np.unique(queries, return_index=True)
+        return tuple(to_device(x, self.device) for x in (queries, keys, places))  # type: ignore[return-value]
 
     def row_mask(self, dtype: torch.dtype) -> Tensor:
-        """[runs, 1, width, width], added to the scores. It is made once, on the device."""
+        """[runs, 1, queries, keys], added to the scores. It is made once, on the device."""
         if dtype not in self.masks:
-            tokens, _ = self.rows
-            spans = np.column_stack([self.spans, self.starts[:-1]])
-            of_each_token = to_device(spans.repeat(spans[:, 2], axis=0), self.device)
-            first, shared, _, start = of_each_token[tokens, :, None].unbind(2)
-            query = tokens[:, :, None]
-            key = query[:, :1] + torch.arange(tokens.shape[1], device=self.device)
-            visible = (start <= key) & (key <= query) | (first <= key) & (key < first + shared)
+            queries, keys, _ = self.rows
+            query, key = queries[:, :, None], keys[:, None, :]
+            is_padding = F.pad(key.diff() == 0, (1, 0))
+            seen_until = to_device(self.seen_until, self.device)[key]
+            visible = (key <= query) & (query < seen_until) & ~is_padding
             self.masks[dtype] = torch.where(visible, 0, -torch.inf).to(dtype)[:, None]
         return self.masks[dtype]
+
+
+def stacked(rows: list[np.ndarray]) -> np.ndarray:
+    """Each row is padded with its last entry, to a width that suits CUDA's kernel."""
+    width = max(map(len, rows))
+    return np.stack([np.pad(row, (0, width + -width % 16 - len(row)), "edge") for row in rows])
