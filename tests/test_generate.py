@@ -216,6 +216,29 @@ def test_a_prompt_is_read_once_and_a_finished_sample_costs_nothing(saved):
     assert len(read) < sum(max(lengths[i : i + 4]) for i in range(0, 16, 4))  # fixed batches' steps
 
 
+@pytest.mark.parametrize("batch_size", [3, 8, 24])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_samples_share_a_place_until_they_part_and_are_as_if_alone(saved, family, batch_size):
+    policy, rows = policy_from(saved(family)), []
+    prompts, seeds = [p for p in PROMPTS for _ in range(8)], [[i] for i in range(24)]
+    sampling = Sampling(6, list(range(20)), top_k=2)
+    alone = [
+        sample(policy, [p], sampling, seeds=[s])[0] for p, s in zip(prompts, seeds, strict=True)
+    ]
+
+    def count(_, ids):
+        if ids[0].shape[1] == 1:  # a decode step, or the prefill of the one short prompt
+            rows.append(len(ids[0]))
+
+    policy.net.get_input_embeddings().register_forward_pre_hook(count)
+    assert generate(policy, TOKENIZER, prompts, seeds, sampling, batch_size=batch_size) == alone
+    pairs = zip(prompts, alone, strict=True)
+    prefixes = [(*p, *c.ids[:n]) for p, c in pairs for n in range(1, len(c.ids))]
+    assert len(set(prefixes)) < len(prefixes)
+    if batch_size == 24:
+        assert sum(rows) == len(set(prefixes))
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_an_adapter_is_merged_for_decoding_alone(saved, family):
     policy = policy_from(saved(family), use_peft=True, target_modules=["all", "lm_head"])
