@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Example, Sequence, count_answer_tokens
+from rlhf.batch import Batch, Example, Sequence, count_answer_tokens
 from rlhf.data import Prompt, load_data
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
@@ -102,11 +102,14 @@ def converse(
 
 
 def logp_under(
-    pi: Policy | Reference, policy: Policy, rollouts: list[Example], args: Args
+    pi: Policy | Reference, policy: Policy, rollouts: list[Example], idle: set[Example], args: Args
 ) -> Tensor:
     """[N], from the training forward. The sampler's own log-probs would round differently."""
-    size = args.micro_batch_tokens
-    return per_token(policy, rollouts, size, lambda batch: [pi(batch, args.temperature).logp])[0]
+
+    def read(batch: Batch) -> list[Tensor]:
+        return [pi(batch, args.temperature).logp]
+
+    return per_token(policy, rollouts, args.micro_batch_tokens, read, skip=idle)[0]
 
 
 def main(args: Args) -> Path:
@@ -137,17 +140,19 @@ def main(args: Args) -> Path:
         samples, rollouts = converse(sampler, prompts, step)
         run.lap("sampling")
 
-        # A score for each answer, and log-probs for each token.
+        # How good was each answer, beside the others to its prompt?
         scores = torch.tensor(reward(samples))  # [rollouts]
         ended = torch.tensor([sample.completion.ended for sample in samples])
         scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
-        ref_logp = logp_under(reference, policy, rollouts, args) if reference else None  # [N]
-        logp = None if one_update else logp_under(policy, policy, rollouts, args)
-        run.lap("scoring")
-
-        # How good was each token?
-        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts], dtype=torch.long)
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
+        # An answer with no advantage and no KL term has no gradient, so it needs no pass.
+        idle = {r for r, a in zip(rollouts, relative, strict=True) if a == 0 and not reference}
+
+        # Log-probs and an advantage for each token.
+        ref_logp = logp_under(reference, policy, rollouts, idle, args) if reference else None  # [N]
+        logp = None if one_update else logp_under(policy, policy, rollouts, idle, args)
+        run.lap("scoring")
+        lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts], dtype=torch.long)
         advantages = relative.repeat_interleave(lengths)
         buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
         shown = {
@@ -162,9 +167,10 @@ def main(args: Args) -> Path:
             seed = [args.seed, step, epoch]
             minibatches = buffer.minibatches(args.rollouts_per_update, seed, args.shuffle_unit)
             for minibatch in minibatches:
-                n_tokens = count_answer_tokens(minibatch)
+                n_tokens = count_answer_tokens(minibatch)  # idle answers count in the mean
+                trained = [rollout for rollout in minibatch if rollout not in idle]
                 metrics = Metrics()
-                batches = micro_batches(policy, minibatch, args.micro_batch_tokens)
+                batches = micro_batches(policy, trained, args.micro_batch_tokens)
                 for batch in batches:
                     model.require_backward_grad_sync = batch is batches[-1]
                     old = buffer.at(batch)
@@ -182,6 +188,7 @@ def main(args: Args) -> Path:
                     if reference and one_update:
                         metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
                 totals = metrics.total()
+                totals["ppo/policy/ratio"] += 1 - count_answer_tokens(trained) / n_tokens  # idle: 1
 
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()

@@ -7,7 +7,8 @@ between the ranks through DDP, and everything else through `gather`.
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from rlhf import UserError
-from rlhf.batch import Batch, Example, spans_of
+from rlhf.batch import Batch, Example, count_answer_tokens, spans_of
 from rlhf.model import Backbone
 
 T = TypeVar("T")
@@ -139,20 +140,30 @@ def per_token(
     examples: list[Example],
     max_tokens: int,
     compute: Callable[[Batch], list[Tensor]],
+    skip: Collection[Example] = (),
 ) -> Tensor:
-    """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank."""
-    if not examples:
-        return torch.stack(compute(model.collate([]))).cpu()
-    index = {example: i for i, example in enumerate(examples)}
-    batches = [batch for batch in micro_batches(model, examples, max_tokens) if batch.examples]
+    """From K tensors [N] for each micro-batch to [K, N] for all the examples, on every rank.
+
+    The examples in `skip` are not run, and their tokens get NaN.
+    """
+    wanted = [example for example in examples if example not in skip]
+    batches = micro_batches(model, wanted, max_tokens)
     # Start every micro-batch before copying any result, so that a GPU never idles.
     results = [torch.stack(compute(batch)) for batch in batches]
-    own: dict[int, np.ndarray] = {}
+
+    starts = accumulate((example.n_answer_tokens for example in examples), initial=0)
+    start_of = dict(zip(examples, starts, strict=False))
+    own = []  # where each of this rank's examples starts, and its values
     for batch, result in zip(batches, results, strict=True):
-        pieces = result.cpu().split([e.n_answer_tokens for e in batch.examples], dim=1)
-        own |= {index[e]: x.numpy() for e, x in zip(batch.examples, pieces, strict=True)}
-    merged = {i: piece for share in gather(own) for i, piece in share.items()}
-    return torch.from_numpy(np.concatenate([merged[index[e]] for e in examples], axis=1))
+        ends = np.cumsum([example.n_answer_tokens for example in batch.examples], dtype=int)
+        pieces = np.split(result.cpu().numpy(), ends, axis=1)
+        own += [(start_of[e], piece) for e, piece in zip(batch.examples, pieces, strict=False)]
+
+    shape = len(results[0]), count_answer_tokens(examples)
+    whole = torch.full(shape, torch.nan, dtype=results[0].dtype)
+    for start, piece in chain.from_iterable(gather(own)):
+        whole[:, start : start + piece.shape[1]] = torch.from_numpy(piece)
+    return whole
 
 
 def prepare_for_ddp(model: nn.Module) -> dict[str, Any]:

@@ -66,4 +66,5 @@ def sampler_gap(samples: list[Sample], logp: Tensor | None) -> dict[str, float]:
     drawn = [x for sample in samples for x in sample.completion.logp]
     if logp is None or not drawn or len(drawn) != len(logp):  # an edit has changed the rollouts
         return {}
-    return {"objective/sampler_gap": (logp - logp.new_tensor(drawn)).abs().mean().item()}
+    gaps = (logp - logp.new_tensor(drawn)).abs()[~logp.isnan()]  # NaN: `per_token` skipped it
+    return {"objective/sampler_gap": gaps.mean().item()} if len(gaps) else {}

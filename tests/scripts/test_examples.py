@@ -205,6 +205,30 @@ def test_grpo_at_beta_0_has_no_reference_and_trains_as_with_one(train, tmp_path,
     torch.testing.assert_close(running.weights(train("grpo", beta=0)), running.weights(with_one))
 
 
+@pytest.mark.parametrize("mini_batch_size", [4, 16])
+def test_answers_with_no_advantage_are_not_run_and_nothing_changes(
+    train, tmp_path, monkeypatch, mini_batch_size
+):
+    reward = tmp_path / "rare.py"
+    reward.write_text("def f(completions): return [len(x) % 7 == 0 for x in completions]")
+    flags = {"beta": 0, "reward_fn": f"{reward}:f", "mini_batch_size": mini_batch_size}
+    flags |= {"ppo_epochs": 1}
+    every = running.edited("grpo", tmp_path, ("if a == 0 and not reference", "if False"))
+    want = train(every, **flags)
+    calls = record(monkeypatch, train_grpo, "micro_batches")
+    got = train("grpo", **flags)
+    tied = sum(row["env/tied_groups"] for row in running.steps(got)) * 16
+    assert 0 < tied < 48 and sum(len(inputs[1]) for inputs, _ in calls) == 48 - tied
+    for folder in (got, train("grpo", ranks=2, **flags)):
+        torch.testing.assert_close(
+            running.weights(folder), running.weights(want), atol=1e-4, rtol=0
+        )
+        for row, full in zip(running.steps(folder), running.steps(want), strict=True):
+            for name in ("loss", "grad_norm", "tokens"):
+                assert row[name] == pytest.approx(full[name], abs=1e-4)
+            assert row["ppo/policy/ratio"] == pytest.approx(1, abs=0.1)
+
+
 def test_the_check_lists_what_never_ran_and_its_reward_ties(tmp_path, capsys):
     rare = "        if step % 100 == 0:\n            reference.update(1)\n        schedule.step()"
     script = running.edited("grpo", tmp_path, ("        schedule.step()", rare))
