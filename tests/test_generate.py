@@ -259,13 +259,44 @@ def test_in_bf16_the_sampler_sees_an_adapter_too_small_to_survive_merging(saved,
     for layer in layers:
         torch.nn.init.normal_(layer.lora_B.weight, std=1e-4)
     with torch.no_grad():
-        inputs = [torch.randn(200, layer.lora_A.in_features) for layer in layers]
+        inputs = [torch.randn(2000, layer.lora_A.in_features).bfloat16() for layer in layers]
         with policy.autocast():
             trained = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         with decoding_weights(policy):
             sampled = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
-    for got, want in zip(sampled, trained, strict=True):
-        assert (got == want).float().mean() > 0.99
+        for layer, x, got, in_training in zip(layers, inputs, sampled, trained, strict=True):
+            base = layer.float().base(x.float())
+            update = layer(x.float()) - base
+            assert (got - base - update).norm() <= (in_training - base - update).norm()
+            assert ((got - base) * update).sum() / update.square().sum() == pytest.approx(
+                1, abs=0.05
+            )
+            layer.base.weight.copy_(layer.merged_weight().bfloat16())
+            assert (layer.base(x.float()) - base - update).norm() > 0.3 * update.norm()
+
+
+@pytest.mark.parametrize("targets", [["all", "lm_head"], ["q_proj", "v_proj"]])
+def test_fused_adapters_give_each_layer_its_own_output_in_any_order(saved, targets):
+    flags = {"use_peft": True, "target_modules": targets}
+    policy, rng = (
+        policy_from(saved("llama", attention_bias=True), "bfloat16", **flags),
+        random.Random(0),
+    )
+    layers = [layer for layer in policy.modules() if isinstance(layer, LoRA)]
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B.weight, std=0.1)
+        if layer.bias is not None:
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    inputs = {
+        x.lora_A.in_features: torch.randn(2, 3, x.lora_A.in_features).unbind() for x in layers
+    }
+    calls = [(x, rng.choice(inputs[x.lora_A.in_features])) for x in rng.choices(layers, k=100)]
+    with torch.no_grad():
+        with policy.autocast():
+            wanted = [layer(x).float() for layer, x in calls]
+        with decoding_weights(policy):
+            for (layer, x), want in zip(calls, wanted, strict=True):
+                assert (layer(x) - want).norm() < 0.02 * want.norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rlhf.lora import LoRA, is_transposed
 from rlhf.model import Backbone, Policy
 
 FEW_TOKENS = 64
+SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # layers with one input
 
 
 class RMSNorm(nn.Module):
@@ -82,17 +84,66 @@ def linear(weight: Tensor, bias: Tensor | None, center: Tensor | None, x: Tensor
     return y if center is None else y + (x * center).sum(-1, keepdim=True)
 
 
-def plain_layers(module: nn.Module, merge: bool) -> Iterator[Any]:
-    """Linear layers that are not quantized and have no forward of their own.
+def plain_layers(module: nn.Module) -> Iterator[list[Any]]:
+    """Linear layers, adapted or not, that are not quantized and have no forward of their own.
 
-    An adapted layer counts as one if it is to be merged, and otherwise as its three parts.
+    Adapted layers that read one input come together, and any other alone.
     """
-    base = module.base if merge and isinstance(module, LoRA) else module
-    if (type(base) is nn.Linear or is_transposed(base)) and "forward" not in vars(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from plain_layers(child, merge)
+    children = dict(module.named_children())
+    for names in SIBLINGS:
+        if all(isinstance(children.get(name), LoRA) and is_plain(children[name]) for name in names):
+            yield [children.pop(name) for name in names]
+    for child in children.values():
+        yield from [[child]] if is_plain(child) else plain_layers(child)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    base = layer.base if isinstance(layer, LoRA) else layer
+    return (type(base) is nn.Linear or is_transposed(base)) and "forward" not in vars(layer)
+
+
+def as_rows(layer: Any, weight: Tensor) -> Tensor:
+    """[out, in], from the layout of this layer's own weight."""
+    return weight.T if is_transposed(getattr(layer, "base", layer)) else weight
+
+
+class FusedLoRA:
+    """Adapted layers with one input, in two products for them all: [W B]·[x; scale·A·x]."""
+
+    def __init__(self, layers: list[LoRA], dtype: torch.dtype) -> None:
+        self.sizes, self.dtype = [x.lora_B.out_features for x in layers], dtype
+        down = torch.cat([x.scale * x.lora_A.weight for x in layers]).to(dtype)
+        ups = torch.block_diag(*(x.lora_B.weight.to(dtype) for x in layers)).split(self.sizes)
+        wide = down.new_empty(sum(self.sizes), down.shape[1] + len(down))
+        for layer, up, rows in zip(layers, ups, wide.split(self.sizes), strict=True):
+            torch.cat([as_rows(layer, layer.weight).to(dtype), up], dim=1, out=rows)
+        self.down, self.wide, self.bias = for_few_tokens(down), for_few_tokens(wide), None
+        if any(x.bias is not None for x in layers):
+            zeros = wide.new_zeros(len(wide)).split(self.sizes)
+            biases = [z if x.bias is None else x.bias for x, z in zip(layers, zeros, strict=True)]
+            self.bias = torch.cat(biases).to(dtype)
+        self.input: Tensor | None = None
+        self.unread: dict[int, Tensor] = {}  # the layers' outputs for that input
+
+    def output_of(self, i: int, x: Tensor) -> Tensor:
+        if x is not self.input or i not in self.unread:
+            self.input, x = x, x.to(self.dtype)
+            wide_x = torch.cat([x, linear(self.down, None, None, x)], dim=-1)
+            y = linear(self.wide, self.bias, None, wide_x)
+            self.unread = dict(enumerate(y.split_with_sizes(self.sizes, dim=-1)))
+        output = self.unread.pop(i)
+        if not self.unread:
+            self.input = None  # or every layer would hold a whole prefill's
+        return output
+
+
+def fast_forward(layer: Any, dtype: torch.dtype, is_head: bool) -> Callable[[Tensor], Tensor]:
+    """One product, with a weight that is cast once and has any LoRA merged."""
+    weight = layer.merged_weight() if isinstance(layer, LoRA) else layer.weight
+    center = center_of(weight, dtype) if is_head else None
+    weight = as_rows(layer, rounded(weight, center, dtype))
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    return functools.partial(linear, for_few_tokens(weight), bias, center)
 
 
 def cache_bytes(policy: Policy, tokens: int) -> int | None:
@@ -124,28 +175,28 @@ def room_for_copies(layers: list[Any], policy: Policy, cached_tokens: int) -> bo
 
 @contextmanager
 def decoding_weights(policy: Policy, cached_tokens: int = 0) -> Iterator[None]:
-    """Autocast, with linear layers that are cast once and, in fp32, have their LoRA merged.
+    """Autocast, with faster linear layers. Only their forwards are replaced, not the parameters.
 
-    In 16 bits, merging would round most of a young adapter away.
-    Only each layer's forward is replaced, so the parameters themselves stay as they are.
+    LoRA is merged in fp32. In 16 bits that would round most of a young adapter away, so it is fused.
     """
     dtype, merge = policy.dtype, policy.dtype.itemsize >= 4
     head = policy.net.get_output_embeddings()
+    head = head if merge else getattr(head, "base", head)  # it is centred, and so never fused
     read = nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
-    layers = list(dict.fromkeys(plain_layers(read, merge)))
-    if not room_for_copies(layers, policy, cached_tokens):
-        layers = list(plain_layers(head, merge))
+    groups = [[head] if getattr(x[0], "base", None) is head else x for x in plain_layers(read)]
+    if not room_for_copies(list(chain(*groups)), policy, cached_tokens):
+        groups = [group for group in groups if group == [head]]
     try:
-        for layer in layers:
-            base = getattr(layer, "base", layer)
-            weight = base.weight if layer is base else layer.merged_weight()
-            center = center_of(weight, dtype) if base is getattr(head, "base", head) else None
-            weight = rounded(weight, center, dtype)
-            weight = weight.T if is_transposed(base) else weight
-            bias = None if base.bias is None else base.bias.to(dtype)
-            layer.forward = functools.partial(linear, for_few_tokens(weight), bias, center)
+        for group in groups:
+            if isinstance(group[0], LoRA) and not merge:
+                fused = FusedLoRA(group, dtype)
+                for i, layer in enumerate(group):
+                    layer.forward = functools.partial(fused.output_of, i)
+            else:
+                for layer in group:
+                    layer.forward = fast_forward(layer, dtype, is_head=layer is head)
         with policy.autocast():
             yield
     finally:
-        for layer in layers:
+        for layer in chain(*groups):
             vars(layer).pop("forward", None)
