@@ -46,6 +46,7 @@ IMDB ?= stanfordnlp/imdb
 
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.short_answers --alpaca $(ALPACA)
 	$(BIN)/python -m benchmarks.fused
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.launches

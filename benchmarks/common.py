@@ -26,6 +26,7 @@ from rlhf.pretrained.load import choose_dtype
 
 ROOT = Path(__file__).parent.parent
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 JUDGED = {"reward_model_name_or_path": JUDGE, "reward_label": "POSITIVE", "reward_input": "text"}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -39,7 +40,7 @@ DATA = {
     "imdb": "stanfordnlp/imdb",
 }
 PEERS = {
-    "trl-1.20": ["trl==1.20.*", "transformers==5.27.*"],
+    "trl-1.20": ["trl==1.20.*", "transformers==5.27.*", "peft"],
     "trl-0.9.6": [
         "trl==0.9.6",
         "transformers==4.42.*",

@@ -31,15 +31,13 @@ SENTIMENT = common.TRL_PPO | {
     "num_eval_prompts": 0,
 }
 
-PPO_ONLY = "lam cliprange_value vf_coef init_kl_coef adap_kl_ctrl standardize_rewards".split()
-
 
 @dataclass
 class Job:
     script: str
     flags: dict[str, Any]
     peer: list[Any]  # its command, which still lacks the output folder
-    flops: list[float]  # useful ones, in each step: no padding, recomputation or attention
+    flops: list[float]  # useful ones, in each step: no padding, recomputation or attention. Or none
 
 
 def matrix_sizes(model: str) -> tuple[int, int, int]:
@@ -75,28 +73,40 @@ def rollout_flops(model: str, tokens: float, scored: float, judged: float, forwa
     return 2 * forwards * (blocks * tokens + hidden * vocabulary * scored) + 2 * judge * judged
 
 
-def long_job(name: str, imdb: str, work: Path, steps: int, dtype: str = DTYPE) -> Job:
-    """ppo-long or grpo: SmolLM2 continues 32 to 224 tokens of a review, with one pass of updates.
+def long_ppo_job(imdb: str, work: Path, steps: int, dtype: str = DTYPE) -> Job:
+    """SmolLM2 continues 32 to 224 tokens of a review, with one pass of updates.
 
     Every step has the same prompts, so both sides do equal work however they shuffle.
     """
-    count, group, new = (2, 8, 64) if name == "grpo" else (8, 1, 128)
+    count, new = 8, 128
     tokenizer, lengths = AutoTokenizer.from_pretrained(SMOL), np.linspace(32, 224, count, dtype=int)
     reviews = (tokenizer.encode(row["text"], verbose=False) for row in common.read_rows(imdb))
     pairs = zip((ids for ids in reviews if len(ids) > 400), lengths, strict=False)
     prompts = [{"prompt": tokenizer.decode(ids[:length])} for ids, length in pairs]
     flags = SENTIMENT | {"model_name_or_path": SMOL, "max_steps": steps, "torch_dtype": dtype}
-    flags |= {"train_file": write_rows(work / f"{name}_prompts.jsonl", prompts), "seed": 0}
-    flags |= {"batch_size": count, "mini_batch_size": count * group, "ppo_epochs": 1}
+    flags |= {"train_file": write_rows(work / "long_prompts.jsonl", prompts), "seed": 0}
+    flags |= {"batch_size": count, "mini_batch_size": count, "ppo_epochs": 1}
     flags |= {"max_new_tokens": new, "learning_rate": 1e-6, "validation_split_percentage": 0}
-    scored, read = count * group * new, int(lengths.sum())
-    flops = [rollout_flops(SMOL, read + scored, scored, group * read + scored, 3 + 3)] * steps
-    if name == "ppo-long":
-        return Job("train_ppo", flags, trl_ppo(flags, work), flops)
-    flags = {name: x for name, x in flags.items() if name not in PPO_ONLY}
-    flags |= {"group_size": group, "beta": 0.04}
-    peer = [common.peer_python("trl-1.20", work), PEER_SCRIPTS / "trl_grpo.py"]
-    return Job("examples.train_grpo", flags, [*peer, json.dumps(flags, default=str)], flops)
+    tokens = int(lengths.sum()) + count * new
+    flops = rollout_flops(SMOL, tokens, count * new, tokens, forwards=3 + 3)
+    return Job("train_ppo", flags, trl_ppo(flags, work), [flops] * steps)
+
+
+def grpo_job(work: Path, steps: int, dtype: str = DTYPE) -> Job:
+    """The word problems' recipe, from its model after 20 steps, when many groups tie.
+
+    The learning rate is so low that both sides go on sampling from the same policy.
+    """
+    script, start = "examples.train_grpo", work / "grpo_start"
+    flags = {"config": "grpo_word_problems", "lr_scheduler_type": "constant", "num_eval_prompts": 0}
+    flags |= {"temperature": 0.8, "lora_rank": 32, "torch_dtype": dtype}
+    if not (start / "config.json").exists():
+        common.train(script, start, **flags, max_steps=20, seed=10)
+    flags |= {"model_name_or_path": start, "max_steps": steps, "learning_rate": 1e-6}
+    shared = "group_size mini_batch_size max_new_tokens missing_eos_penalty"
+    theirs = json.dumps(flags | common.published("grpo_word_problems", shared), default=str)
+    peer = [common.peer_python("trl-1.20", work), PEER_SCRIPTS / "trl_grpo.py", theirs]
+    return Job(script, flags, peer, [])
 
 
 def offline_job(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import bookings, common
+from benchmarks.common import CHAT_MODEL
 from benchmarks.learn_arithmetic import TASK, answers
 from benchmarks.learn_compare import scored_samples
 from benchmarks.sentiment import ONLINE, SEEDS, Task
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
 BOOKINGS = bookings.__file__
 

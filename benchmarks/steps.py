@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
-from benchmarks.jobs import Job, long_job, offline_job, ppo_job
+from benchmarks.jobs import Job, grpo_job, long_ppo_job, offline_job, ppo_job
+from rlhf.run.metrics import mean_of
 
 WARM_UP = 1
 ENVIRONMENTS = {"installed": {}, "tuned": common.TUNED}
+HEADER = ["job", "glibc", "our seconds", "the peer's", "faster", "peak GB", "of matmul rate"]
 
 
 def check_agreement(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
-    """To bf16's rounding. Rollouts are random, so the first batch's log-prob stands in."""
-    if "objective/entropy" in ours[0]:
+    """To bf16's rounding. Rollouts are random, so their log-prob or their length stands in."""
+    if "response_length" in theirs[0]:
+        means = [[mean_of(log) | {"step": len(log)}] for log in (ours, theirs)]
+        common.largest_gap(means[0], means[1], "response_length", at_most=0.1)
+    elif "objective/entropy" in ours[0]:
         common.largest_gap(ours[:1], theirs[:1], "objective/entropy", at_most=0.2)
     else:
         common.largest_gap(ours, theirs, "loss", at_most=0.03)
@@ -42,7 +47,8 @@ def compare(name: str, job: Job, work: Path, rounds: int, setting: str) -> list[
     spans = [f"{median[side]:.1f} ({min(x):.1f}–{max(x):.1f})" for side, x in times.items()]
     memory = f"{peaks['ours']:.1f}, {peaks['peer']:.1f} ({peaks['ours'] / peaks['peer']:.0%})"
     faster = f"{median['peer'] / median['ours']:.2f}×"
-    return [name, setting, *spans, faster, memory, f"{statistics.fmean(shares):.0%}"]
+    share = f"{statistics.fmean(shares):.0%}" if job.flops else ""
+    return [name, setting, *spans, faster, memory, share]
 
 
 def main() -> None:
@@ -55,13 +61,14 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=common.DTYPE)
     args = parser.parse_args()
     print(f"{args.dtype} matrix products: {common.matmul_rate(args.dtype) / 1e9:.0f} GFLOP/s")
-    header = ["job", "glibc", "our seconds", "the peer's", "faster", "peak GB", "of matmul rate"]
-    common.table(header, [])
+    common.table(HEADER, [])
     for name in args.jobs:
         if name == "ppo":
             job = ppo_job(args.imdb, args.work, args.steps, dtype=args.dtype)
-        elif name in ("ppo-long", "grpo"):
-            job = long_job(name, args.imdb, args.work, args.steps, args.dtype)
+        elif name == "ppo-long":
+            job = long_ppo_job(args.imdb, args.work, args.steps, args.dtype)
+        elif name == "grpo":
+            job = grpo_job(args.work, args.steps, args.dtype)
         else:
             data = args.alpaca if name == "sft" else args.hh
             job = offline_job(name, data, args.work, args.steps, args.dtype)

@@ -1,47 +1,48 @@
-"""GRPO under TRL 1.20. Runs in its own environment.
+"""GRPO on the word problems under TRL 1.20, with peft's LoRA. Runs in its own environment.
 
 python trl_grpo.py OUR_FLAGS_AS_JSON OUTPUT_DIR
 """
 
 import json
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from peft import LoraConfig
+from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 from trl_offline import Recorder, settings
 
+TASK = runpy.run_path(str(Path(__file__).parents[2] / "recipes/arithmetic.py"))
+
 
 def main(flags: dict[str, Any], output: str) -> None:
-    name, dtype = flags["reward_model_name_or_path"], flags["torch_dtype"]
-    judge = AutoModelForSequenceClassification.from_pretrained(name)
-    judge_tokenizer = AutoTokenizer.from_pretrained(name)
+    model, dtype = flags["model_name_or_path"], flags["torch_dtype"]
+    end = AutoTokenizer.from_pretrained(model).eos_token_id
 
-    @torch.no_grad()
-    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
-        texts = [a + b for a, b in zip(prompts, completions, strict=True)]
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
-            logits = judge(**judge_tokenizer(texts, padding=True, return_tensors="pt")).logits
-        return (logits[:, 1] - logits[:, 0]).tolist()
+    def reward(completions: Any, completion_ids: Any, result: list[int], **_: Any) -> list[float]:
+        scores = TASK["correct"]([turns[0]["content"] for turns in completions], result)
+        penalties = [flags["missing_eos_penalty"] * (ids[-1] != end) for ids in completion_ids]
+        return [score - penalty for score, penalty in zip(scores, penalties, strict=True)]
 
     config = GRPOConfig(
         **settings(output, dtype, flags["mini_batch_size"], flags["learning_rate"]),
         max_steps=flags["max_steps"],
         num_generations=flags["group_size"],
         max_completion_length=flags["max_new_tokens"],
-        beta=0.04,
-        model_init_kwargs={"dtype": "float32"},
+        temperature=flags["temperature"],
+        beta=0.0,
+        model_init_kwargs={"dtype": dtype},  # frozen weights are in the compute type, as ours are
     )
-    with open(flags["train_file"], encoding="utf-8") as file:
-        rows = Dataset.from_list([json.loads(line) for line in file])
-    recorder = Recorder("entropy", "completions/mean_length")
-    model = flags["model_name_or_path"]
-    GRPOTrainer(model, reward, args=config, train_dataset=rows, callbacks=[recorder]).train()
-    for row in recorder.rows:  # ours is a sum over each answer
-        row["objective/entropy"] = row["entropy"] * row["completions/mean_length"]
+    lora = LoraConfig(r=flags["lora_rank"], target_modules="all-linear", task_type="CAUSAL_LM")
+    rows = Dataset.from_list(TASK["small_train"]())
+    recorder = Recorder("completions/mean_length")
+    options = {"train_dataset": rows, "peft_config": lora, "callbacks": [recorder]}
+    GRPOTrainer(model, reward, args=config, **options).train()
+    for row in recorder.rows:
+        row["response_length"] = row["completions/mean_length"]
     recorder.save(Path(output))
 
 

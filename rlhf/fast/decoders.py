@@ -152,11 +152,14 @@ class PackedDecoder(Decoder):
     ) -> Prediction:
         """One packed forward pass over prompts, which go to the places from `first` on."""
         device = self.policy.device
-        packing, ids, positions, copies = packing_for(spans, device), [], [], []
-        for i, (prompt, (shared, _)) in enumerate(zip(prompts, spans, strict=True)):
-            ids += prompt[shared:]
-            positions += range(shared, len(prompt))
-            copies.append([packing.places[i], [first + i] * len(prompt), range(len(prompt))])
+        packing = packing_for(spans, device)
+        own = [(prompt, shared) for prompt, (shared, _) in zip(prompts, spans, strict=True)]
+        ids = [token for prompt, shared in own for token in prompt[shared:]]
+        positions = [p for prompt, shared in own for p in range(shared, len(prompt))]
+        copies = [  # from where in the row, to which place, and to which position there
+            np.stack([tokens, np.full_like(tokens, first + i), np.arange(len(tokens))])
+            for i, tokens in enumerate(packing.places)
+        ]
         attention = PrefillAttention(self, packing, *to_device(np.hstack(copies), device))
         inputs = packed_inputs(to_device([ids], device), to_device([positions], device), attention)
         last = to_device([places[-1] for places in packing.places], device)

@@ -177,10 +177,10 @@ def room_for_copies(layers: list[Any], policy: Policy, cached_tokens: int) -> bo
 def decoding_weights(policy: Policy, cached_tokens: int = 0) -> Iterator[None]:
     """Autocast, with faster linear layers. Only their forwards are replaced, not the parameters.
 
-    LoRA is merged in fp32. In 16 bits that would round most of a young adapter away, so it is fused.
+    LoRA is merged in fp32. In 16 bits it is fused: merging would round a young adapter away.
     """
     dtype, merge = policy.dtype, policy.dtype.itemsize >= 4
-    head = policy.net.get_output_embeddings()
+    head: Any = policy.net.get_output_embeddings()
     head = head if merge else getattr(head, "base", head)  # it is centred, and so never fused
     read = nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
     groups = [[head] if getattr(x[0], "base", None) is head else x for x in plain_layers(read)]
