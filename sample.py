@@ -33,6 +33,7 @@ from rlhf.pretrained.save import stop_at
 from rlhf.run import Reward, Sample, launch
 from rlhf.run.metrics import pass_at_k, reward_summary, standard_error
 from rlhf.run.sampler import sampling_of
+from rlhf.run.scoring import check_reward
 
 
 @dataclass
@@ -85,6 +86,7 @@ def main(args: Args) -> list[Sample]:
     prompts = []
     if args.prompts_file:
         prompts = prompts_to_sample(args.prompts_file, encoder, args)
+    check_reward(args, lambda: prompts)
     reward = Reward(args, tokenizer=tokenizer)
     policy = load_policy(args, tokenizer)
     steer = None

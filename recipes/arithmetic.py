@@ -15,6 +15,9 @@ import re
 from functools import partial
 from typing import Any
 
+from rlhf.checkers import gold_number, is_right
+from rlhf.run import checks_columns
+
 Row = dict[str, Any]
 NAMES = "Ana Ben Chloe Dev Emma Farid Grace Hugo Ivy Jon Kim Leo".split()
 THINGS = "apples books coins cards eggs marbles pencils shells stamps stickers".split()
@@ -89,10 +92,10 @@ def small_forty() -> list[Row]:
     return small_held_out()[:40]
 
 
+@checks_columns(result=gold_number)
 def correct(completions: list[str], result: list[int]) -> list[float]:
-    """1 if the last number in the answer is the right one, else 0."""
-    found = [re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", "")) for text in completions]
-    return [float(bool(x) and float(x[-1]) == want) for x, want in zip(found, result, strict=True)]
+    """1 if the answer's final number is the right one, else 0."""
+    return [float(is_right(text, gold)) for text, gold in zip(completions, result, strict=True)]
 
 
 def on_topic(messages: list[list[Row]], completions: list[str]) -> list[float]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -103,6 +104,12 @@ class Data:
         places, stream = range((step - 1) * size, step * size), [draw] if draw else []
         order = [shuffled(n, self.args.seed, i // n, *stream)[i % n] for i in places]
         return [self.encoder.as_prompt(self.train_store[i]) for i in self.train[order]]
+
+    def scored_prompts(self) -> Iterator[Prompt]:
+        """All whose answers a reward may have to score."""
+        for i in self.train if self.kind == "prompts" and self.total_steps else []:
+            yield self.encoder.as_prompt(self.train_store[i])
+        yield from {id(prompt): prompt for prompt in self.eval_prompts}.values()
 
     def held_out(self) -> list[Example]:
         return [self.eval_store[i].example for i in self.eval]

@@ -6,18 +6,49 @@ import inspect
 import math
 import re
 import threading
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from rlhf.data import Prompt
 from rlhf.messages import UserError, notice
 
+F = TypeVar("F", bound=Callable[..., Any])
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
 NOT_MESSAGES = (
     "`prompts` and `completions` are lists of strings here, not of messages as in TRL. Use "
     'completion for completion[0]["content"], and a parameter `messages` for the conversations.'
 )
+
+
+def checks_columns(**readers: Callable[[Any], object]) -> Callable[[F], F]:
+    """Marks a reward function: before training, each reader is tried on its column of every row.
+
+    A ValueError from one refuses the data.
+    """
+
+    def mark(function: F) -> F:
+        vars(function)["column_readers"] = readers
+        return function
+
+    return mark
+
+
+def check_columns(function: Callable[..., Any], prompts: Iterable[Prompt]) -> None:
+    readers, faults = getattr(function, "column_readers", {}), []
+    for prompt in prompts if readers else []:
+        columns = prompt.own_columns | prompt.columns
+        for name, read in readers.items():
+            try:
+                read(columns.get(name))
+            except ValueError as error:
+                cause = error if name in columns else "it is missing. See --rename_columns"
+                faults.append(f"`{name}` beside {prompt.turns[-1]['content']!r:.100}: {cause}")
+    if faults:
+        raise UserError(
+            f"the reward cannot use {len(faults)} values. Mend or remove their rows. "
+            f"The first is the {faults[0]}."
+        )
 
 
 def call_reward_fn(

@@ -79,7 +79,7 @@ class Run:
         self.stop_request = StopRequest()
         self.logger = Log(show) if rank() == 0 else None
         if isinstance(args, GenerativeFlags):
-            check_reward(args)
+            check_reward(args, data.scored_prompts)
         ranks.join(choose_device(args))
         self.saver = Saver(args, data)
         self.guard = Guard(self.saver.kept, self.saver.names)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import statistics
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from rlhf.messages import UserError, notice
 from rlhf.run import active
 from rlhf.run.classifier import Classifier, RewardArgs, check_label
 from rlhf.run.ranks import spread
-from rlhf.run.reward_functions import Scorer, function_scorer
+from rlhf.run.reward_functions import Scorer, check_columns, function_scorer
 from rlhf.run.sampler import Sample
 from rlhf.run.signals import Stopped
 from rlhf.text import added_text
@@ -30,10 +31,10 @@ class Judgement:
     was_cut: bool  # to fit the reward model
 
 
-def check_reward(args: RewardArgs) -> None:
+def check_reward(args: RewardArgs, prompts: Callable[[], Iterable[Prompt]]) -> None:
     """Find what mistakes can be found before any weights load."""
     for spec in args.reward_functions().values():
-        load_function(spec, "--reward_fn")
+        check_columns(load_function(spec, "--reward_fn"), prompts())
     if args.reward_model_name_or_path:
         check_label(args, args.reward_model_name_or_path)
 
