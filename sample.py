@@ -30,8 +30,8 @@ from rlhf.generate import generate
 from rlhf.messages import UserError, notice
 from rlhf.pretrained import load_ilql_heads, load_policy
 from rlhf.pretrained.save import stop_at
-from rlhf.run import Reward, Sample, launch
-from rlhf.run.metrics import pass_at_k, reward_summary, standard_error
+from rlhf.run import Reward, Sample, converse, launch
+from rlhf.run.metrics import conversation_details, pass_at_k, reward_summary, standard_error
 from rlhf.run.sampler import sampling_of
 from rlhf.run.scoring import check_reward
 
@@ -103,9 +103,9 @@ def main(args: Args) -> list[Sample]:
         repeated = [prompt for prompt in batch for _ in range(n)]
         draws = [[], *([k] for k in range(1, n))]  # the first is the sample that n = 1 gives
         seeds = [[args.seed, 0, first + i, *draw] for i in range(len(batch)) for draw in draws]
-        ids = [prompt.ids for prompt in repeated]
-        completions = generate(policy, tokenizer, ids, seeds, sampling, steer, on_text, size)
-        samples = list(map(Sample, repeated, completions))
+        options: Any = {"steer": steer, "on_text": on_text, "batch_size": size}
+        write = partial(generate, policy, tokenizer, sampling=sampling, **options)
+        samples = converse(args, encoder.chat, repeated, seeds, write)
         for sample, score in zip(samples, reward(samples), strict=True):
             sample.reward = score
         return [max(g, key=lambda sample: sample.reward) for g in groups(samples, args.best_of)]
@@ -113,6 +113,8 @@ def main(args: Args) -> list[Sample]:
     if prompts:
         samples = write_completions(args, prompts, complete)
         report_reward(samples, args)
+        if details := conversation_details(samples):
+            notice(", ".join(f"{name} {x:.3g}" for name, x in details.items()))
         return samples
     system = [{"role": "system", "content": args.system}] if args.system else []
     turns, samples = list(system), []
@@ -124,11 +126,12 @@ def main(args: Args) -> list[Sample]:
         if line != "/new":
             turns.append({"role": "user", "content": line})
             printer = Printer(args.stop_sequences)
-            stream = printer if args.best_of == 1 else None  # the best is known only at the end
+            # The best of several, or a whole conversation, is known only at the end.
+            stream = printer if args.best_of == 1 and not args.reply_fn else None
             [sample] = complete([prompt_from_turns(turns, encoder)], number, stream)
-            printer(sample.completion.text, final=True)
+            printer(sample.text, final=True)
             report_reward([sample], args)
-            turns.append({"role": "assistant", "content": sample.completion.text.strip()})
+            turns += [turn | {"content": turn["content"].strip()} for turn in sample.transcript]
             samples.append(sample)
     return samples
 
@@ -159,6 +162,7 @@ def write_completions(
         for start in tqdm(range(0, len(prompts), size), unit="chunk", disable=not path):
             for s in complete(prompts[start : start + size], start):
                 row = {"prompt": s.prompt.turns[-1]["content"], "completion": s.completion.text}
+                row |= {"transcript": s.transcript, "ended_by": s.ended_by} if s.ended_by else {}
                 row |= {"reward": s.reward} if args.has_reward else {}
                 row |= {"reward_parts": s.reward_parts} if s.reward_parts else {}
                 if args.is_chosen("num_samples"):

@@ -1,20 +1,20 @@
-"""GRPO over two turns, with a calculator between them: `train_grpo.py`, copied and changed.
+"""GRPO with a calculator: `train_grpo.py`, and a function that replies to the model.
 
-    Human: What is 17 times 23?
-    Assistant: 17 * 23                  sampled, and trained
-    Calculator: 391                     the tool's: the model reads it, but it is not trained
-    Assistant: It is 391.               sampled, trained and scored
+    user       A shop had 47 eggs and sold 19. How many are left?
+    assistant  47 - 19 =                sampled, and trained
+    tool       28                       read by the model, and not trained
+    assistant  28 are left.             sampled, trained and scored
 
-Both of the model's turns get the advantage of the second one's score. The objective is GRPO's.
+All of the model's turns get the advantage of the last one's score. A model must already make a
+call now and then, so start from SFT on a few: docs/conversations.md has the commands.
 
     python -m examples.train_tool --model_name_or_path MODEL --train_file GSM8K.jsonl \\
         --reward_fn examples/gsm8k_reward.py:correct
 """
 
 import math
-import operator
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,28 +24,29 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from rlhf.batch import Batch, Example, Sequence, count_answer_tokens
-from rlhf.data import Prompt, load_data
+from rlhf.batch import Batch, Example, count_answer_tokens
+from rlhf.checkers import calculate, decimal
+from rlhf.data import load_data
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.losses import ppo_policy_loss
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import load_policy
 from rlhf.rollout import RolloutBuffer, kl_and_entropy, rollout_stats, unfinished_penalty, whiten
-from rlhf.run import PolicySampler, Reward, Run, Sample, launch
-from rlhf.run.metrics import mean_of
+from rlhf.run import PolicySampler, Reward, Run, launch
+from rlhf.run.metrics import mean_of, sampler_gap
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-TOOL_TOKENS = 64  # the room for its turn
 
-
-def calculator(text: str) -> str:
-    """The result of the first sum, difference, product or quotient in the text."""
-    found = re.search(r"(-?\d+(?:\.\d+)?) *([-+*/]) *(-?\d+(?:\.\d+)?)", text)
-    if not found or (found[2] == "/" and float(found[3]) == 0):
-        return "write one operation, as 2 * 3"
-    return f"{OPERATIONS[found[2]](float(found[1]), float(found[3])):.12g}"
+def calculator(messages: list[dict[str, str]]) -> dict[str, str] | None:
+    """A turn that ends in a calculation and "=" gets the result. Any other is the answer."""
+    call = re.search(r"([-\d($][-+*/^×÷()\d.,$ ]*)=\s*\Z", messages[-1]["content"])
+    if not call:
+        return None
+    try:
+        return {"role": "tool", "content": decimal(calculate(call[1]))}
+    except ValueError as error:
+        return {"role": "tool", "content": f"error: {error}"}
 
 
 @dataclass
@@ -60,9 +61,9 @@ class Args(RolloutFlags):
         None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
     )
 
-    template_name: str = "hh"
-    max_new_tokens: int = 64  # in each turn
+    reply_fn: Any = calculator
     per_device_train_batch_size: int = 4
+    num_mini_batches: int = 1
     max_steps: int | None = 200
     use_peft: bool = True
     lr_scheduler_type: str = "linear"
@@ -73,32 +74,6 @@ class Args(RolloutFlags):
     @property
     def rollouts_per_step(self) -> int:  # --mini_batch_size is checked against it
         return self.batch_size * self.group_size
-
-    @property
-    def answer_room(self) -> int:  # which prompts must leave free
-        return 2 * self.max_new_tokens + TOOL_TOKENS
-
-
-def converse(
-    sampler: PolicySampler, prompts: list[Prompt], step: int
-) -> tuple[list[Sample], list[Example]]:
-    """The second turns, and the whole conversations with only the model's tokens marked."""
-    calls, follow_ups = sampler(prompts, step), []
-    for call in calls:
-        result = f"\n\nCalculator: {calculator(call.completion.text)}\n\nAssistant:"
-        result_ids = sampler.tokenizer.encode(result, add_special_tokens=False)
-        ids = call.prompt.ids + call.completion.ids + result_ids
-        text = call.prompt.text + call.completion.text + result
-        follow_ups.append(replace(call.prompt, ids=ids, text=text))
-    answers = sampler(follow_ups, step, draw=1)  # new random numbers, in evaluations too
-
-    rollouts = []
-    for call, answer in zip(calls, answers, strict=True):
-        whole = Sequence.join(answer.prompt.ids, answer.completion.ids)
-        start, length = len(call.prompt.ids), len(call.completion.ids)
-        whole.is_answer[start : start + length] = [True] * length
-        rollouts.append(Example([whole]))
-    return answers, rollouts
 
 
 def logp_under(
@@ -137,7 +112,8 @@ def main(args: Args) -> Path:
     for step in run.steps():
         # Sample.
         prompts = [prompt for prompt in data.prompts(step) for _ in range(args.group_size)]
-        samples, rollouts = converse(sampler, prompts, step)
+        samples = sampler(prompts, step)
+        rollouts = [sample.as_example() for sample in samples]
         run.lap("sampling")
 
         # How good was each answer, beside the others to its prompt?
@@ -155,11 +131,8 @@ def main(args: Args) -> Path:
         lengths = torch.tensor([rollout.n_answer_tokens for rollout in rollouts], dtype=torch.long)
         advantages = relative.repeat_interleave(lengths)
         buffer = RolloutBuffer(rollouts, logp=logp, ref_logp=ref_logp, advantages=advantages)
-        shown = {
-            "advantage": advantages,
-            "kl": None if logp is None or ref_logp is None else logp - ref_logp,
-        }
-        run.log_rollouts(samples, scores, group_size=args.group_size, examples=rollouts, **shown)
+        kl = None if logp is None or ref_logp is None else logp - ref_logp
+        run.log_rollouts(samples, scores, group_size=args.group_size, advantage=advantages, kl=kl)
 
         # Several passes over the rollouts, with an update for each minibatch.
         updates, too_far = [], False
@@ -209,7 +182,7 @@ def main(args: Args) -> Path:
         run.lap("updates")
 
         totals = mean_of(updates) | rollout_stats(scores, logp, ref_logp, len(advantages))
-        totals |= {"lr": optimizer.param_groups[0]["lr"]}
+        totals |= sampler_gap(samples, logp) | {"lr": optimizer.param_groups[0]["lr"]}
         schedule.step()
 
         run.log(totals)
@@ -221,7 +194,7 @@ def main(args: Args) -> Path:
 
 
 def evaluate(run: Run, sampler: PolicySampler, reward: Reward) -> None:
-    samples, _ = converse(sampler, run.data.eval_prompts, step=0)
+    samples = sampler(run.data.eval_prompts)
     run.log_eval({}, samples, reward(samples))
 
 

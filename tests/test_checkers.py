@@ -37,18 +37,9 @@ READ = {
     "#### 1. Add them\nThe sum is 5.": 5,
     "<think>end with #### 4\n</think>It is 5": 5,
 }
-UNREAD = [
-    *("", "many", "2^3", "at 5:30", "3,5", "1,2,3", "1.2.3", "10-4", "3*4", "1/0", "\\sqrt{2}"),
-    *(
-        "4 7",
-        "\\boxed{2\\pi}",
-        "\\boxed{3, 4}",
-        "\\boxed{7",
-        "<think>it is 5",
-        "9" * 5000,
-        "1e9999",
-    ),
-]
+UNREAD = ["", "many", "2^3", "at 5:30", "3,5", "1,2,3", "1.2.3", "10-4", "3*4", "1/0", "4 7"]
+UNREAD += ["\\sqrt{2}", "\\boxed{2\\pi}", "\\boxed{3, 4}", "\\boxed{7", "<think>it is 5"]
+UNREAD += ["9" * 5000, "1e9999", "1" + "ab" * 50 + "1"]  # these could take for ever
 
 
 @pytest.mark.parametrize("text", READ)

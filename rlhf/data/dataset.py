@@ -35,6 +35,10 @@ def shuffled(n: int, *seed: int) -> np.ndarray:
     return np.random.RandomState(seed).permutation(n)  # numpy keeps this stream fixed
 
 
+def reads_columns(args: TrainingFlags) -> bool:
+    return bool(getattr(args, "reward_fn", None) or getattr(args, "reply_fn", None))
+
+
 @dataclass
 class Data:
     args: TrainingFlags
@@ -84,8 +88,8 @@ class Data:
     def fingerprint(self) -> str:
         """Of all that decides training: the tokens, and the columns if a reward reads them."""
         report = self.train_store.report
-        reads_columns = self.kind == "prompts" and getattr(self.args, "reward_fn", None)
-        columns = report.columns_digest if reads_columns else ""
+        trains_on_columns = self.kind == "prompts" and reads_columns(self.args)
+        columns = report.columns_digest if trains_on_columns else ""
         return f"{report.tokens_digest}:{len(self.train)}:{columns}"
 
     def examples(self, step: int) -> list[Example]:
@@ -132,7 +136,7 @@ class Data:
                 encoder,
                 args.rename_columns,
                 args.encoding,
-                sources.named_by_rewards(args),
+                sources.named_by_functions(args),
             )
             return prompts[: count if is_chosen else None]
         if is_chosen or not args.has_reward:
@@ -194,7 +198,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         rows = without(rows, inputs[-1], args, columns.is_known) or rows
     columns.check_found(row for source in inputs for _, row in source.read())
     files = [path for source in inputs for path in source.paths]
-    named = sources.named_by_rewards(args)
+    named = sources.named_by_functions(args)
     if kind != "reward_pairs" and tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token. Give a causal language model's.")
     native, max_length = native_form(rows, columns), args.max_length or limit
@@ -209,9 +213,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         usage["reward_input"] = getattr(args, "reward_input", None) or default
         job = Job(columns, RewardEncoder(encoder, usage["reward_input"]).pairs, kind, False)
     else:
-        job = Job(
-            columns, getattr(encoder, kind), kind, bool(getattr(args, "reward_fn", None)), named
-        )
+        job = Job(columns, getattr(encoder, kind), kind, reads_columns(args), named)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
@@ -223,7 +225,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         columns,
         lengths,
         encoder.wrap_strings,
-        job.has_reward_fn,
+        job.keeps_columns,
         sorted(named),
     )
     settings = str(
@@ -233,7 +235,8 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
 
     store = eval_store = Store(rows, job, settings, *where)
     if args.preview:
-        preview(store, args.preview, tokenizer, are_prompts=kind == "prompts")
+        marks_prompt = kind == "prompts" or getattr(args, "nll_on_prompt", False)
+        preview(store, args.preview, tokenizer, marks_prompt)
     say(str(store.report))
     refuse_if_mostly_skipped(args, rows, store.report)
     advise(args, encoder, kind, store.report)

@@ -66,5 +66,5 @@ def prompts_to_sample(spec: RowSource, encoder: Encoder, args: ModelFlags) -> li
     columns = Columns.of(args.rename_columns)
     rows = sources.from_files(spec, columns.is_known, encoding=args.encoding)
     columns.check_found(row for _, row in rows.read())
-    used = sources.named_by_rewards(args)
+    used = sources.named_by_functions(args)
     return read_prompts(spec, encoder, args.rename_columns, args.encoding, used)

@@ -86,4 +86,5 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
             lower("max_new_tokens", args.max_new_tokens - excess, f"with a prompt {in_room}")
     if trains_on_samples:
         args.max_prompt_length = prompt_room(args, room)
-        args.max_length = args.max_prompt_length + args.answer_room
+        if not args.reply_fn:  # a conversation may use all the room
+            args.max_length = args.max_prompt_length + args.answer_room

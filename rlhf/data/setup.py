@@ -146,4 +146,5 @@ def policy_encoder(
     encoder.version = args.data_version
     if args.template_name == "auto" and encoder.version > 2:
         encoder.wrap_strings = source.usage().get("chat", bool(tokenizer.chat_template))
+        encoder.wrap_strings |= bool(getattr(args, "reply_fn", None))  # a conversation is a chat
     return encoder

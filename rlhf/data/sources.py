@@ -200,8 +200,10 @@ def load_function(spec: Function, flag: str) -> Callable[..., Any]:
     return function
 
 
-def named_by_rewards(args: Any) -> frozenset[str]:
-    """The columns that the reward functions name, in lower case."""
+def named_by_functions(args: Any) -> frozenset[str]:
+    """The columns that the reward and reply functions name, in lower case."""
     specs = args.reward_functions().values() if isinstance(args, ScoringFlags) else []
-    signatures = [inspect.signature(load_function(spec, "--reward_fn")) for spec in specs]
-    return frozenset(name.lower() for signature in signatures for name in signature.parameters)
+    functions = [load_function(spec, "--reward_fn") for spec in specs]
+    if reply := getattr(args, "reply_fn", None):
+        functions.append(load_function(reply, "--reply_fn"))
+    return frozenset(name.lower() for f in functions for name in inspect.signature(f).parameters)

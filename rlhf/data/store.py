@@ -89,7 +89,7 @@ class Job:
     columns: Columns
     encode: Callable[[Record], list[Item]]
     kind: str
-    has_reward_fn: bool
+    keeps_columns: bool
     named: frozenset[str] = frozenset()  # the columns that a reward function names
 
     def items(self, row: Any) -> tuple[Record, list[Item], set[str]]:
@@ -123,7 +123,7 @@ class Job:
             for item in items:
                 sequences, rewards = item.example.sequences, item.example.rewards
                 brief = [[s.ids, list(map(int, s.is_answer)), s.continues] for s in sequences]
-                if not self.has_reward_fn:  # nothing else reads them, so do not store them
+                if not self.keeps_columns:  # nothing else reads them, so do not store them
                     item.record.own_columns = {}
                 line = json.dumps(
                     [brief, rewards, vars(item.record)], default=str, separators=(",", ":")
@@ -246,7 +246,8 @@ def marked(sequence: Sequence, tokenizer: Any) -> str:
     return text
 
 
-def preview(store: Store, count: int, tokenizer: Any, are_prompts: bool) -> None:
+def preview(store: Store, count: int, tokenizer: Any, marks_prompt: bool) -> None:
+    """`marks_prompt` marks the whole of each example's first sequence, as ORPO's loss covers it."""
     for index in range(min(count, len(store))):
         example = store[index].example
         is_pair = len(example.sequences) == 2 and not example.sequences[1].continues
@@ -255,5 +256,5 @@ def preview(store: Store, count: int, tokenizer: Any, are_prompts: bool) -> None
             notes += [("chosen", "rejected")[i]] if is_pair else []
             notes += [f"reward {example.rewards[i * is_pair]:g}"] if example.rewards else []
             say(f"--- example {index + 1}: {', '.join(notes)}")
-            shown = Sequence.join([], sequence.ids) if are_prompts else sequence
+            shown = Sequence.join([], sequence.ids) if marks_prompt and i == 0 else sequence
             say(marked(shown, tokenizer))

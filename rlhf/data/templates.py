@@ -8,13 +8,12 @@ import datetime
 import functools
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from rlhf.batch import common_prefix
 from rlhf.data import rewrites
-from rlhf.data.layouts import Record
 from rlhf.data.turns import Skip, Turn, tool_call
 from rlhf.messages import UserError, first_line
 
@@ -45,6 +44,11 @@ def dated(source: str, date: str | None) -> str:
         return source
     day = datetime.date.fromisoformat(date)
     return CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
+
+
+class Row(Protocol):
+    tools: list[Any]
+    template_kwargs: dict[str, Any]
 
 
 class Template:
@@ -124,7 +128,7 @@ class Template:
         template.end = template.call_end = chat.end
         return template
 
-    def for_row(self, record: Record) -> "Template":
+    def for_row(self, record: Row) -> "Template":
         template = copy.copy(self)
         template.tools, template.written = record.tools, []
         template.kwargs = self.kwargs | record.template_kwargs

@@ -183,7 +183,7 @@ def decoding_weights(policy: Policy, cached_tokens: int = 0) -> Iterator[None]:
     head: Any = policy.net.get_output_embeddings()
     head = head if merge else getattr(head, "base", head)  # it is centred, and so never fused
     read = nn.ModuleList([policy.net, *getattr(policy.heads, "read_in_decoding", ())])
-    groups = [[head] if getattr(x[0], "base", None) is head else x for x in plain_layers(read)]
+    groups = [[head] if head in x[0].children() else x for x in plain_layers(read)]
     if not room_for_copies(list(chain(*groups)), policy, cached_tokens):
         groups = [group for group in groups if group == [head]]
     try:

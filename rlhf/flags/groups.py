@@ -295,6 +295,9 @@ class SamplingFlags(Flags):
     top_k: int = flag(0, "0: off", at_least=0)
     top_p: float = flag(1.0, "1: off", above=0, at_most=1)
     stop_sequences: list[str] = flag([], "texts that end a sample")
+    reply_fn: Function | None = flag(None, "FILE.py:NAME of fn(messages, **columns), which answers "
+                                     "each of the model's turns, or ends with None", path=True)
+    max_turns: int = flag(8, "of the model, in a conversation with --reply_fn", at_least=1)
     sampling_batch_size: int = flag(32, "changes memory, never the result", at_least=1,
                                     may_change=True)
 

@@ -119,10 +119,10 @@ def recorded(args: Flags) -> dict[str, Any]:
 def as_of(record: dict[str, Any], cls: type) -> dict[str, Any]:
     """A run's recorded settings, with the values that flags added since then stood at."""
     # Until it was a flag, the version of the data's rules was that of the format.
-    defaults, stored = cls(), {"data_version": record.get("format", 1)} | record["settings"]
-    settings = {}
+    stored = {"data_version": record.get("format", 1)} | record["settings"]
+    defaults, settings = recorded(cls()), {}
     for name, (_, rules) in declared(cls).items():
-        value = stored.get(name, getattr(defaults, name))
+        value = stored.get(name, defaults[name])
         settings[name] = rules.get("in_old_runs", value) if stored.get(name) is None else value
     return settings
 

@@ -7,7 +7,7 @@ from collections import Counter
 from torch import Tensor
 
 from rlhf.data import Prompt
-from rlhf.run.sampler import Sample
+from rlhf.run.samples import Sample
 
 
 def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
@@ -52,6 +52,20 @@ def reward_details(samples: list[Sample]) -> dict[str, float]:
     return {f"reward/{name}": x for name, x in details.items()}
 
 
+def conversation_details(samples: list[Sample]) -> dict[str, float]:
+    """The model's mean number of turns, and the share of the conversations that were cut short."""
+    rows: list[dict[str, float]] = [
+        {
+            "conversation/turns": len(sample.completions),
+            "conversation/out_of_room": sample.ended_by == "room",
+            "conversation/out_of_turns": sample.ended_by == "turns",
+        }
+        for sample in samples
+        if sample.ended_by
+    ]
+    return mean_of(rows)
+
+
 def reward_summary(samples: list[Sample], scores: list[float]) -> dict[str, float]:
     """The mean score, its standard error, the number of samples, and the mean of each part."""
     return {
@@ -61,9 +75,19 @@ def reward_summary(samples: list[Sample], scores: list[float]) -> dict[str, floa
     } | reward_details(samples)
 
 
+def drawn_logp(samples: list[Sample]) -> list[float]:
+    return [x for sample in samples for turn in sample.completions for x in turn.logp]
+
+
+def sampled_entropy(samples: list[Sample]) -> dict[str, float]:
+    """Minus an answer's log-prob in the sampler, which costs no pass."""
+    drawn = drawn_logp(samples)
+    return {"objective/entropy": -sum(drawn) / len(samples)} if drawn else {}
+
+
 def sampler_gap(samples: list[Sample], logp: Tensor | None) -> dict[str, float]:
     """The mean distance between a token's log-prob in the sampler and `logp` [N], the trainer's."""
-    drawn = [x for sample in samples for x in sample.completion.logp]
+    drawn = drawn_logp(samples)
     if logp is None or not drawn or len(drawn) != len(logp):  # an edit has changed the rollouts
         return {}
     gaps = (logp - logp.new_tensor(drawn)).abs()[~logp.isnan()]  # NaN: `per_token` skipped it

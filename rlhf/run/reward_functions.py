@@ -51,6 +51,21 @@ def check_columns(function: Callable[..., Any], prompts: Iterable[Prompt]) -> No
         )
 
 
+def call_with(fn: Callable[..., Any], given: dict[str, Any], called: str, form: str) -> Any:
+    """Call a user's function with those of the given arguments that it names."""
+    signature = inspect.signature(fn)
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    given = {k: x for k, x in given.items() if takes_all or k in signature.parameters}
+    try:
+        call = signature.bind(**given)
+    except TypeError as error:
+        raise UserError(
+            f"cannot call {called}: {error}. Write it as {form}, and name only columns that the "
+            "rows have."
+        ) from None
+    return fn(*call.args, **call.kwargs)
+
+
 def call_reward_fn(
     fn: Callable[..., Any],
     prompts: list[str],
@@ -59,19 +74,10 @@ def call_reward_fn(
     *,
     may_abstain: bool = False,  # whether None may stand for a score, as another reward will judge
 ) -> list[Any]:
-    """Call a user's function with the arguments that it names, and check what it returns."""
-    signature, given = inspect.signature(fn), {"prompts": prompts, "completions": completions}
+    """Call a reward function, and check what it returns."""
+    given = columns | {"prompts": prompts, "completions": completions}
     called = f"the reward function {getattr(fn, '__name__', type(fn).__name__)}"
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    given = {k: x for k, x in (columns | given).items() if takes_all or k in signature.parameters}
-    try:
-        call = signature.bind(**given)
-    except TypeError as error:
-        raise UserError(
-            f"cannot call {called}: {error}. Write it as "
-            "fn(prompts, completions, **columns), and name only columns that the rows have."
-        ) from None
-    result = fn(*call.args, **call.kwargs)
+    result = call_with(fn, given, called, "fn(prompts, completions, **columns)")
     ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
     try:
         scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []

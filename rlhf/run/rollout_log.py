@@ -1,6 +1,7 @@
 """The rows of rollouts.jsonl, and the notice that a run's rewards teach it nothing."""
 
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from rlhf.batch import Example, common_prefix
 from rlhf.messages import UserError, notice
-from rlhf.run.sampler import Sample
+from rlhf.run.samples import Sample
 from rlhf.text import BROKEN, added_text
 
-FLAT_STEPS = 3  # in a row, before the notice
+STALLS = {3: 1.0, 10: 0.8}  # a run has stalled if, over so many steps, this share of groups tie
 LONGEST_COLUMN = 2000  # characters
 
 
@@ -28,6 +29,17 @@ def token_pieces(tokenizer: Any, before: list[int], ids: list[int]) -> list[str]
         cuts = [common_prefix(decode(ids[start:i]), text) for i in range(start, end)] + [len(text)]
         pieces += [text[a:b] for a, b in pairwise(accumulate(cuts, max))]
     return pieces
+
+
+def shown_tokens(tokenizer: Any, example: Example) -> tuple[list[str], list[bool]]:
+    """The tokens after the prompt, and which were sampled. A rewritten history shows as a gap."""
+    tokens, is_answer = [], []
+    for sequence in example.sequences:
+        start = sequence.prompt_length
+        tokens += [" … "] * sequence.continues
+        tokens += token_pieces(tokenizer, sequence.ids[:start], sequence.ids[start:])
+        is_answer += [False] * sequence.continues + sequence.is_answer[start:]
+    return tokens, is_answer
 
 
 def brief(column: Any) -> Any:
@@ -60,22 +72,21 @@ def rollout_rows(
         chosen[str(samples[i].tags)].append(i)
     for i in sorted(i for indices in chosen.values() for i in indices[:limit]):
         sample, score, example = samples[i], scores[i], examples[i]
-        [sequence] = example.sequences
-        start = sequence.prompt_length
-        prompt, completion = sample.prompt.text, sample.completion.text
-        if start < len(sample.prompt.ids):  # the rollout began at an earlier turn
-            prompt = tokenizer.decode(sequence.ids[:start], skip_special_tokens=True)
+        tokens, is_answer = shown_tokens(tokenizer, example)
+        prompt, completion, first = sample.prompt.text, sample.text, example.sequences[0]
+        if first.prompt_length < len(sample.prompt.ids):  # the rollout began at an earlier turn
+            prompt = tokenizer.decode(first.ids[: first.prompt_length], skip_special_tokens=True)
             completion = sample.prompt.text.removeprefix(prompt) + completion
         values = {}
         for name in parts:  # six digits keep the file small, and a tool's tokens have no value
             numbers = (float(f"{x:.6g}") for x in parts[name][i].tolist())
-            values[name] = [next(numbers) if own else None for own in sequence.is_answer[start:]]
+            values[name] = [next(numbers) if own else None for own in is_answer]
         row = {"prompt": prompt, "completion": completion, "reward": score}
         row |= {"reward_parts": sample.reward_parts} | sample.tags
         row |= {"kl": parts["kl"][i].sum().item()} if "kl" in parts else {}
         row["ended"] = sample.completion.ended
         row["columns"] = {name: brief(x) for name, x in sample.prompt.columns.items()}
-        row["tokens"] = token_pieces(tokenizer, sequence.ids[:start], sequence.ids[start:])
+        row["tokens"] = tokens
         row["per_token"] = values
         rows.append(row)
     return rows
@@ -85,7 +96,8 @@ class SignalWatch:
     """Says, once each, that rewards do not differ and so teach nothing, or answers are cut off."""
 
     def __init__(self) -> None:
-        self.flat_steps, self.said, self.said_cut_off = 0, False, False
+        self.said, self.said_cut_off, self.best = False, False, -math.inf
+        self.steps: deque[list[list[Any]]] = deque(maxlen=max(STALLS))  # the groups of each
         self.previous: list[Any] = []
 
     def see(
@@ -100,26 +112,43 @@ class SignalWatch:
                 "be that long, raise --max_new_tokens."
             )
         if not scores or None in scores:
-            self.flat_steps = 0
+            self.steps.clear()
             return metrics
         if group_size:
             groups = [scores[i : i + group_size] for i in range(0, len(scores), group_size)]
         else:  # a lone rollout can differ only from the last step's
             groups = [scores if len(scores) > 1 else scores + self.previous]
-        tied = sum(len(set(group)) == 1 for group in groups) / len(groups)
-        self.flat_steps, self.previous = (self.flat_steps + 1) * (tied == 1), scores
-        if self.flat_steps >= FLAT_STEPS and not self.said:
-            self.say_no_signal(scores, group_size)
-        return metrics | ({"env/tied_groups": tied} if group_size else {})
+        self.steps.append(groups)
+        self.previous, self.best = scores, max(self.best, *scores)
+        for count, share in STALLS.items():
+            recent = [group for step in list(self.steps)[-count:] for group in step]
+            if len(self.steps) >= count and len(ties(recent)) >= share * len(recent):
+                self.say_no_signal(count, recent, group_size)
+        if group_size:
+            metrics["env/tied_groups"] = len(ties(groups)) / len(groups)
+        return metrics
 
-    def say_no_signal(self, scores: list[Any], group_size: int | None) -> None:
-        self.said = True
-        what = f"every rollout got the reward {scores[0]:g}"
-        if len(set(scores)) > 1:
-            what = "all the answers to each prompt got the same reward"
+    def say_no_signal(self, steps: int, groups: list[list[Any]], group_size: int | None) -> None:
+        if self.said:
+            return
+        self.said, tied = True, ties(groups)
+        right = sum(score == self.best > 0 for score in tied)
+        what = "groups, all the answers to a prompt" if group_size else "steps, all the rollouts"
         more = "--group_size" if group_size else "--batch_size"
-        notice(
-            f"no signal for {FLAT_STEPS} steps: {what}, so none is better than another. Read "
-            "rollouts.jsonl to see why. If the model never succeeds, give partial credit, use "
-            f"easier prompts, start from an SFT model, or raise --max_new_tokens or {more}."
+        text = (
+            f"little or no signal for {steps} steps: in {len(tied)} of {len(groups)} {what} got "
+            "the same reward, so none is better than another. Read rollouts.jsonl."
         )
+        if right:
+            text += f" {right} were all right, at {self.best:g}: give harder prompts, or stop."
+        if wrong := len(tied) - right:
+            text += (
+                f" {wrong} were all wrong: give partial credit or easier prompts, start from an "
+                f"SFT model, or raise --temperature, --max_new_tokens or {more}."
+            )
+        notice(text)
+
+
+def ties(groups: list[list[Any]]) -> list[Any]:
+    """The score of each group in which all are the same."""
+    return [group[0] for group in groups if len(set(group)) == 1]

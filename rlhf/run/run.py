@@ -25,10 +25,10 @@ from rlhf.run import active, ranks, settings
 from rlhf.run.folder import CannotSave
 from rlhf.run.guards import Guard
 from rlhf.run.log import Log
-from rlhf.run.metrics import reward_details, reward_summary
+from rlhf.run.metrics import conversation_details, reward_details, reward_summary, sampled_entropy
 from rlhf.run.ranks import all_ranks_reach, on_main_rank
 from rlhf.run.rollout_log import rollout_rows
-from rlhf.run.sampler import Sample
+from rlhf.run.samples import Sample
 from rlhf.run.saving import Saver
 from rlhf.run.scoring import check_reward
 from rlhf.run.signals import StopRequest
@@ -192,7 +192,8 @@ class Run:
         if not self.logger:
             return
         row = {name: x.item() if torch.is_tensor(x) else x for name, x in metrics.items()}
-        row |= reward_details(now.samples)
+        row = sampled_entropy(now.samples) | row  # the script's own wins
+        row |= reward_details(now.samples) | conversation_details(now.samples)
         row |= now.seconds | {"skipped_steps": counts.skipped}
         row |= {"stopped_early": 1} if now.stopped else {}
         row["step_time"] = time.perf_counter() - now.started
@@ -237,11 +238,12 @@ class Run:
         """Record an evaluation. A summary of the rewards joins it, once for each set of tags."""
         if self.saver.weights_from or self.saver.is_finished:
             return  # a script that evaluates without asking `eval_due` has repeated an earlier one
-        metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
         samples, rows = samples or [], []
+        metrics = metrics | conversation_details(samples)
+        metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
         by_tags: dict[str, list[tuple[Sample, float]]] = {}
         for sample, reward in zip(samples, rewards or [s.reward for s in samples], strict=True):
-            texts = {"prompt": sample.prompt.text, "completion": sample.completion.text}
+            texts = {"prompt": sample.prompt.text, "completion": sample.text}
             parts = {"reward_parts": sample.reward_parts} if sample.reward_parts else {}
             rows.append(texts | {"reward": reward} | parts | sample.tags)
             if reward is not None:

@@ -1,30 +1,15 @@
 """Sampling from the policy, divided over the ranks. Every rank gets all the samples."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
-from rlhf.batch import Example, Sequence
 from rlhf.data import Data, Prompt
 from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
 from rlhf.messages import progress
 from rlhf.model import Policy
+from rlhf.run.conversations import converse
 from rlhf.run.ranks import spread
-
-
-@dataclass
-class Sample:
-    prompt: Prompt
-    completion: Completion
-    reward: Any = None  # a float, where the code that made the sample has scored it
-    tags: dict[str, float] = field(default_factory=dict)
-    _: KW_ONLY
-    reward_parts: dict[str, float] = field(default_factory=dict)  # of a combined reward, unweighted
-    reward_gaps: list[str] = field(default_factory=list)  # NAME/none for a None, and model/cut
-
-    def as_example(self) -> Example:
-        """The sampled ids themselves: encoding the text again could give others."""
-        return Example([Sequence.join(self.prompt.ids, self.completion.ids)])
+from rlhf.run.samples import Sample
 
 
 def sampling_of(args: SamplingFlags, end_ids: list[int]) -> Sampling:
@@ -35,6 +20,7 @@ def sampling_of(args: SamplingFlags, end_ids: list[int]) -> Sampling:
 class PolicySampler:
     def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
         self.args, self.policy, self.tokenizer = args, policy, data.tokenizer
+        self.template = data.encoder.chat
         own = policy.net.generation_config.eos_token_id
         ends = [*data.end_ids, *(own if isinstance(own, list) else [own])]
         self.sampling = sampling_of(args, [i for i in dict.fromkeys(ends) if i is not None])
@@ -62,12 +48,14 @@ class PolicySampler:
             draw = self.calls.get(step, 0)
             self.calls[step] = draw + (step > 0)
 
-        def work(own: range) -> list[Completion]:
-            ids = [prompts[i].ids for i in own]
-            seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in own]
+        def write(ids: list[list[int]], seeds: list[list[int]]) -> list[Completion]:
             inputs = (self.policy, self.tokenizer, ids, seeds, sampling, steer)
-            with progress(None, "sampling", total=len(own), disable=step > 0) as bar:
+            with progress(None, "sampling", total=len(ids), disable=step > 0) as bar:
                 return generate(*inputs, None, self.args.sampling_batch_size, bar.update)
 
-        completions = spread(work, len(prompts))
-        return [Sample(p, c, tags=tags or {}) for p, c in zip(prompts, completions, strict=True)]
+        def work(own: range) -> list[Sample]:
+            seeds = [[self.args.seed, step, i] + ([draw] if draw else []) for i in own]
+            return converse(self.args, self.template, [prompts[i] for i in own], seeds, write)
+
+        samples = zip(prompts, spread(work, len(prompts)), strict=True)
+        return [replace(sample, prompt=prompt, tags=tags or {}) for prompt, sample in samples]

@@ -18,9 +18,8 @@ from rlhf.run import active
 from rlhf.run.classifier import Classifier, RewardArgs, check_label
 from rlhf.run.ranks import spread
 from rlhf.run.reward_functions import Scorer, check_columns, function_scorer
-from rlhf.run.sampler import Sample
+from rlhf.run.samples import Sample, raw_text
 from rlhf.run.signals import Stopped
-from rlhf.text import added_text
 
 RAW = "raw_completions"
 
@@ -108,14 +107,15 @@ class Reward:
             raise
 
     def judge(self, samples: list[Sample]) -> list[Judgement]:
-        prompts = [self.with_facts(sample.prompt, sample.completion) for sample in samples]
+        prompts = [self.with_facts(sample.prompts[-1], sample.completion) for sample in samples]
         judgements = self.judge_texts(prompts, [sample.completion.text for sample in samples])
         if not self.args.reward_over_reference:
             return judgements
         references = [prompt.reference for prompt in prompts if prompt.reference is not None]
         if len(references) < len(prompts):
             raise UserError("--reward_over_reference needs an answer in every row. Drop the flag.")
-        baselines = self.judge_texts(list(map(self.with_facts, prompts, references)), references)
+        openings = map(self.with_facts, [sample.prompt for sample in samples], references)
+        baselines = self.judge_texts(list(openings), references)
         for judgement, baseline in zip(judgements, baselines, strict=True):
             judgement.was_cut |= baseline.was_cut
             for name, x in judgement.parts.items():
@@ -170,14 +170,6 @@ class Reward:
                 )
         else:
             facts |= {"completion_ids": list(completion.ids), "ended": completion.ended}
-            facts |= {RAW: self.raw_text(prompt, completion)} if self.wants_raw else {}
+            if self.wants_raw:
+                facts[RAW] = raw_text(self.tokenizer, prompt, completion, self.args.stop_sequences)
         return replace(prompt, on_request=facts)
-
-    def raw_text(self, prompt: Prompt, completion: Completion) -> str:
-        """With its special tokens, up to the end of a stop string, or up to the end token."""
-        text = added_text(self.tokenizer, prompt.ids, completion.ids, special=True)
-        stops = [stop for stop in self.args.stop_sequences if stop in text]
-        if stops:
-            return text[: min(text.index(stop) + len(stop) for stop in stops)]
-        ids = completion.ids[:-1] if completion.ended else completion.ids
-        return added_text(self.tokenizer, prompt.ids, ids, special=True)

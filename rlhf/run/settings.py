@@ -41,6 +41,8 @@ def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
         which = f" {name}" if len(functions) > 1 else ""
         if isinstance(spec, str):
             code[f"the file of --reward_fn{which}"] = Path(spec.rpartition(":")[0])
+    if isinstance(reply := getattr(args, "reply_fn", None), str):
+        code["the file of --reply_fn"] = Path(reply.rpartition(":")[0])
     return {
         "kind": data.kind,
         "data": data.fingerprint,

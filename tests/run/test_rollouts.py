@@ -2,6 +2,7 @@
 
 import datetime
 import random
+import re
 import shlex
 
 import pytest
@@ -69,14 +70,6 @@ def test_rows_hold_what_the_step_trained_on(train, saved, monkeypatch, script):
         start += len(kl)
 
 
-def test_a_tools_result_is_shown_and_has_no_advantage(train):
-    for row in running.rollouts(train("tool", max_steps=1)):
-        pairs = zip(row["tokens"], row["per_token"]["advantage"], strict=True)
-        result = "".join(piece for piece, advantage in pairs if advantage is None)
-        assert result.startswith("\n\nCalculator: ") and result.endswith("\n\nAssistant:")
-        assert result in row["completion"] and "Calculator" not in row["prompt"]
-
-
 def test_ilql_logs_what_steers_each_token_at_each_beta(train, monkeypatch):
     sampled = record(monkeypatch, running.module_of("ilql").PolicySampler, "__call__")
     folder = train("ilql", num_logged_rollouts=2)
@@ -133,6 +126,9 @@ def test_a_tensor_that_is_not_one_value_a_token_is_refused(train, tmp_path):
         ([[0, 0, 1, 1]] * 3, 2, 1),
         ([[0, 0, 1, 1]] * 3, None, 0),
         ([[0, 0, 0, 1]] * 3, 2, 0),
+        ([[0, 0] * 4 + [0, 1]] * 9, 2, 0),
+        ([[0, 0] * 4 + [0, 1]] * 10, 2, 1),
+        ([[0, 0] * 3 + [0, 1]] * 20, 2, 0),
         ([[0], [1], [2], [3]], None, 0),
         ([[1]] * 3, None, 1),
         ([[]] * 3, None, 0),
@@ -145,6 +141,18 @@ def test_no_signal_is_said_once(capsys, steps, group_size, notices):
     assert capsys.readouterr().err.count("no signal") == notices
 
 
+@pytest.mark.parametrize(
+    "scores, said",
+    [([0] * 4, ["6 were all wrong"]), ([1] * 4, ["6 were all right"])]
+    + [([0, 0, 1, 1], ["3 were all right", "3 were all wrong"])],
+)
+def test_a_stall_is_said_to_be_all_right_or_all_wrong(capsys, scores, said):
+    watch = SignalWatch()
+    for _ in range(3):
+        watch.see(scores, 2)
+    assert re.findall(r"\d+ were all \w+", capsys.readouterr().err) == said
+
+
 def by_prompt(prompts, completions):
     return [len(prompt) for prompt in prompts]
 
@@ -152,7 +160,7 @@ def by_prompt(prompts, completions):
 def test_a_reward_that_ignores_the_answer_gives_grpo_no_signal(train, capsys):
     folder = train("grpo", reward_fn=f"{__file__}:by_prompt", num_logged_rollouts=0, ppo_epochs=1)
     assert running.rollouts(folder) is None
-    assert "answers to each prompt got the same reward" in capsys.readouterr().err
+    assert "answers to a prompt got the same reward" in capsys.readouterr().err
 
 
 def half_tie(prompts, completions):

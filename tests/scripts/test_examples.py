@@ -1,5 +1,6 @@
 """The examples, against plain transformers, and the check that users run on their own copies."""
 
+import inspect
 import random
 import re
 
@@ -118,24 +119,20 @@ def test_distillation_lowers_the_exact_kl(train, saved, monkeypatch, family):
     assert rows[-1]["eval/loss"] < 0.8 * rows[0]["eval/loss"]
 
 
-def test_both_turns_are_trained_and_the_tools_result_is_not(train, monkeypatch):
-    texts = ["so 17 * 23 is", "1.5/-3", "4 / 0", "none"]
-    assert [train_tool.calculator(text)[:5] for text in texts] == ["391", "-0.5", "write", "write"]
-    sampled, scored = (
-        record(monkeypatch, *x) for x in ((PolicySampler, "__call__"), (train_tool, "per_token"))
-    )
-    train("tool", max_steps=1)
-    for call, answer, rollout in zip(sampled[2][1], sampled[3][1], scored[0][0][1], strict=True):
-        [s] = rollout.sequences
-        trained, read = (
-            [i for i, mark in zip(s.ids, s.is_answer, strict=True) if mark == side]
-            for side in (True, False)
-        )
-        assert trained == call.completion.ids + answer.completion.ids
-        result = tiny.tokenizer().decode(read[len(call.prompt.ids) :])
-        assert (
-            result == f"\n\nCalculator: {train_tool.calculator(call.completion.text)}\n\nAssistant:"
-        )
+def test_the_tool_example_is_grpo_and_a_calculator():
+    texts = [
+        "so 17 * 23 =",
+        "She has 3 bags: 1,250 * 4 = ",
+        "10 + 20 + 30 =",
+        "4 / 0 =",
+        "2 + 2 = 4",
+    ]
+    replies = [train_tool.calculator([{"content": text}]) for text in texts]
+    want = ["391", "5000", "60", "error: division by zero"]
+    assert replies == [*({"role": "tool", "content": x} for x in want), None]
+    assert train_tool.Args().reply_fn is train_tool.calculator
+    for name in ("main", "evaluate", "logp_under"):
+        assert len({inspect.getsource(getattr(x, name)) for x in (train_grpo, train_tool)}) == 1
 
 
 def test_grpo_computes_a_prompt_once_in_a_shuffled_minibatch(train, tmp_path, monkeypatch):

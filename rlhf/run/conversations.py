@@ -1,0 +1,123 @@
+"""Conversations between the model and a user's function, such as a tool or a game."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rlhf.data import Prompt
+from rlhf.data.sources import load_function
+from rlhf.data.templates import ANSWER, USER, Template
+from rlhf.data.turns import Skip, Turn, conversation
+from rlhf.flags.groups import GenerativeFlags, InferenceFlags
+from rlhf.generate import Completion
+from rlhf.messages import UserError
+from rlhf.run.reward_functions import call_with, event_loop
+from rlhf.run.samples import Sample, raw_text
+
+Write = Callable[[list[list[int]], list[list[int]]], list[Completion]]  # of prompts and seeds
+
+
+def converse(
+    args: GenerativeFlags | InferenceFlags,
+    template: Template,
+    prompts: list[Prompt],
+    seeds: list[list[int]],
+    write: Write,
+) -> list[Sample]:
+    """A sample of each prompt, which goes on for as long as `--reply_fn` replies.
+
+    All the conversations take their turns together. Before each turn the model reads what it would
+    be served: the whole conversation, through its template.
+    """
+    samples = list(map(Sample, prompts, write([prompt.ids for prompt in prompts], seeds)))
+    if not args.reply_fn:
+        return samples
+    reply = load_function(args.reply_fn, "--reply_fn")
+    room = (args.max_length or 0) - args.max_new_tokens
+    for turn in range(1, args.max_turns + 1):
+        for sample in (s for s in samples if not s.completion.ended):
+            sample.ended_by = "room"
+        going = [i for i, sample in enumerate(samples) if not sample.ended_by]
+        histories = [so_far(samples[i], template, args.stop_sequences) for i in going]
+        replies = ask(reply, [prompts[i] for i in going], histories)
+
+        follow_ups = {}
+        for i, history, messages in zip(going, histories, replies, strict=True):
+            if not messages or turn == args.max_turns:
+                samples[i].ended_by = "turns" if messages else "reply"
+            elif len((prompt := next_prompt(prompts[i], history, messages, template)).ids) > room:
+                samples[i].ended_by = "room"
+            else:
+                follow_ups[i] = prompt
+        if not follow_ups:
+            break
+        ids = [prompt.ids for prompt in follow_ups.values()]
+        completions = write(ids, [[*seeds[i], 0, turn] for i in follow_ups])
+        for (i, prompt), completion in zip(follow_ups.items(), completions, strict=True):
+            samples[i].earlier.append((samples[i].completion, prompt))
+            samples[i].completion = completion
+    return samples
+
+
+def so_far(sample: Sample, template: Template, stops: list[str]) -> list[Turn]:
+    """The conversation, up to the turn that the model has just ended."""
+    prompt = sample.prompts[-1]
+    text = prompt.prefill + raw_text(template.tokenizer, prompt, sample.completion, stops)
+    # What a template writes round any answer, such as a space, the model has written too.
+    frame = template.for_row(prompt).split([USER], ANSWER)[1].removesuffix(template.end)
+    before, _, after = frame.partition(ANSWER["content"])
+    content = text.removeprefix(before).removesuffix(after)
+    return [*prompt.turns, {"role": "assistant", "content": content}]
+
+
+def ask(
+    reply: Callable[..., Any], prompts: list[Prompt], histories: list[list[Turn]]
+) -> list[list[Turn]]:
+    """The messages that answer each conversation. An async function answers them all at once."""
+    results = []
+    for prompt, history in zip(prompts, histories, strict=True):
+        given = prompt.own_columns | prompt.columns | {"messages": copy.deepcopy(history)}
+        results.append(call_with(reply, given, "--reply_fn", "fn(messages, **columns)"))
+
+    async def finished(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
+
+    async def all_finished() -> list[Any]:
+        return await asyncio.gather(*map(finished, results))
+
+    if any(map(inspect.isawaitable, results)):
+        results = asyncio.run_coroutine_threadsafe(all_finished(), event_loop()).result()
+    return list(map(as_messages, results))
+
+
+def as_messages(result: Any) -> list[Turn]:
+    if result is None or isinstance(result, str):
+        return [] if result is None else [{"role": "user", "content": result}]
+    try:
+        messages = conversation(result if isinstance(result, list) else [result])
+        if messages and messages[-1]["role"] == "assistant":
+            raise Skip("the last message is the assistant's")
+    except Skip as reason:
+        raise UserError(
+            f"--reply_fn returned {result!r:.200}: {reason}. Let it return a user's text, a "
+            "message with a role and content, a list of messages, or None for the end."
+        ) from None
+    return messages
+
+
+def next_prompt(
+    opening: Prompt, history: list[Turn], messages: list[Turn], template: Template
+) -> Prompt:
+    """A reply may begin by restating the model's turn, for instance as `tool_calls`."""
+    turns = history[: -1 if messages[0]["role"] == "assistant" else None] + messages
+    try:
+        if template.has_wrapped(opening.turns[0]["content"]):
+            raise Skip("its prompt has been through the template already. Give it as messages")
+        ids = template.encode(template.for_row(opening).render(turns, generation_prompt=True))
+    except Skip as reason:
+        raise UserError(f"cannot go on after the reply {messages!r:.200}: {reason}.") from None
+    text = template.tokenizer.decode(ids, skip_special_tokens=True)
+    return replace(opening, ids=ids, text=text, turns=turns, prefill="")
