@@ -39,7 +39,7 @@ class Args(GenerativeFlags):
     beta: float = flag(0.1, "how closely the policy is held to the reference", above=0)
 
     lr_scheduler_type: str = "linear"
-    learning_rate_at_7b = 1e-6
+    learning_rate_at_7b = 3e-7
     has_grad_scaler = True
 
 

@@ -6,7 +6,7 @@ Each prompt gets a group of answers, and their scores take the place of a value 
     loss = mean over answer tokens of max(−Â·ρ, −Â·clip(ρ, 1 ± ε)) + β·(ρ_ref − log ρ_ref − 1)
 
 The paper averages within each answer first; here every token weighs the same. --batch_size counts
-prompts, and --mini_batch_size answers. By default an update holds whole groups.
+prompts, and --mini_batch_size answers. By default a step is one update.
 
     python -m examples.train_grpo --model_name_or_path MODEL --train_file PROMPTS.jsonl \\
         --reward_fn FILE.py:NAME
@@ -49,6 +49,7 @@ class Args(RolloutFlags):
     )
 
     per_device_train_batch_size: int = 4
+    num_mini_batches: int = 1
     max_steps: int | None = 200
     use_peft: bool = True
     lr_scheduler_type: str = "linear"

@@ -152,7 +152,10 @@ def main(args: Args) -> Path:
         rewards /= scale.spread or 1  # until two scores differ, there is nothing to learn
         advantages = gae(rewards, values, lengths, args.gamma, args.lam)
         returns = advantages + values
-        advantages = whiten(advantages)
+        if args.standardize_rewards:  # whitening would blow up the noise of a step that ties
+            advantages -= advantages.mean()
+        else:
+            advantages = whiten(advantages)
         buffer = RolloutBuffer(
             rollouts, logp=logp, values=values, returns=returns, advantages=advantages
         )
