@@ -5,14 +5,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from benchmarks import bookings, common
+from benchmarks import clock, common
 from benchmarks.common import CHAT_MODEL
 from benchmarks.learn_arithmetic import TASK, answers
 from benchmarks.learn_compare import scored_samples
 from benchmarks.sentiment import ONLINE, SEEDS, Task
 
 ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
-BOOKINGS = bookings.__file__
+CLOCK = clock.__file__
 
 
 def train_once(script: str, folder: Path, **flags: Any) -> Path:
@@ -58,18 +58,18 @@ def word_problems(args: Any, seed: int) -> None:
         common.row(["word problems", name, seed, f"{right:.3f} right"])
 
 
-def booking(args: Any, seed: int) -> None:
-    work, checker = args.work / f"defaults/bookings-{seed}", f"{BOOKINGS}:correct"
+def departures(args: Any, seed: int) -> None:
+    work, checker = args.work / f"defaults/clock-{seed}", f"{CLOCK}:correct"
 
     def right(model: Any) -> str:
         output = (work.parent if model == CHAT_MODEL else model) / "held-out.jsonl"
-        share = share_right(model, f"{BOOKINGS}:held_out", checker, output, max_new_tokens=32)
-        return f"{share:.2f}"
+        share = share_right(model, f"{CLOCK}:held_out", checker, output, max_new_tokens=12)
+        return f"{share:.3f}"
 
     def train(name: str, script: str, start: Any, rows: Any, pairs: str = "", **flags: Any) -> Path:
         """`pairs` names the script's metric of how many held-out pairs it ranks rightly."""
         flags |= {"model_name_or_path": start, "train_file": rows, "seed": seed}
-        flags |= {"validation_file": f"{BOOKINGS}:held_out"} if pairs else {}
+        flags |= {"validation_file": f"{CLOCK}:held_out_pairs"} if pairs else {}
         folder, results = work / name, []
         if script != "train_reward":
             train_once(script, folder, **flags)
@@ -79,21 +79,21 @@ def booking(args: Any, seed: int) -> None:
         if pairs:
             before, *_, after = common.read_log(folder)
             results.append(f"pairs: {before[f'eval/{pairs}']:.2f} to {after[f'eval/{pairs}']:.2f}")
-        common.row(["bookings", name, seed, "; ".join(results)])
+        common.row(["clock", name, seed, "; ".join(results)])
         return folder
 
-    first, more = f"{BOOKINGS}:train", f"{BOOKINGS}:more"
+    first, more = f"{CLOCK}:train", f"{CLOCK}:more"
     sft = train("SFT", "train_sft", CHAT_MODEL, first)
     train("ORPO", "train_orpo", CHAT_MODEL, first, "rewards/accuracies")
     train("reward", "train_reward", CHAT_MODEL, first, "accuracy")
     train("DPO", "examples.train_dpo", sft, more, "accuracy")
     for name, script in ON_SAMPLES.items():
         train(name, script, sft, more, reward_fn=checker, max_steps=15)
-    answers(sft, more, work / "log.jsonl", reward_fn=checker, num_samples=2, max_new_tokens=32)
+    answers(sft, more, work / "log.jsonl", reward_fn=checker, num_samples=2, max_new_tokens=12)
     train("ILQL", "train_ilql", sft, work / "log.jsonl")
 
 
-TASKS = {"sentiment": sentiment, "word_problems": word_problems, "bookings": booking}
+TASKS = {"sentiment": sentiment, "word_problems": word_problems, "clock": departures}
 
 
 def main() -> None:
