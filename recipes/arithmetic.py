@@ -87,6 +87,21 @@ small_held_out = partial(held_out, small=True)
 small_reworded = partial(reworded, small=True)
 
 
+def with_calculator(count: int = 16) -> list[Row]:
+    """A few training problems, each worked with the calculator of examples/train_tool.py."""
+    rows = []
+    for row in train()[-count:]:
+        numbers = sorted(map(int, re.findall(r"\d+", row["prompt"][0]["content"])), reverse=True)
+        sign = {"sum": "+", "product": "*"}.get(row["kind"], "-")
+        turns = [
+            {"role": "assistant", "content": f"{numbers[0]} {sign} {numbers[1]} ="},
+            {"role": "tool", "content": str(row["result"])},
+            {"role": "assistant", "content": f"The answer is {row['result']}."},
+        ]
+        rows.append({"messages": row["prompt"] + turns})
+    return rows
+
+
 def small_forty() -> list[Row]:
     """Few enough held-out problems to sample each of them many times."""
     return small_held_out()[:40]

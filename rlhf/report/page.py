@@ -9,7 +9,7 @@ import matplotlib.style
 import numpy as np
 
 from rlhf.report import charts
-from rlhf.report.runs import LoggedRun, Row, number, split_tag
+from rlhf.report.runs import LoggedRun, Row, by_settings, number, split_tag
 
 SAMPLES, MAX_TOKENS = 4, 400  # shown of each evaluation, and of each rollout
 LEADING = {
@@ -104,15 +104,15 @@ def render(runs: list[LoggedRun]) -> str:
     environment.filters |= {"figure": figure}
     environment.tests["finite"] = lambda x: number(x) == x
 
-    names = {split_tag(metric)[0] for run in runs for metric in run.metrics}
-    names -= {f"{name}_stderr" for name in names}  # drawn as bars on their metric
+    names = charts.curve_names(runs)
     leading = {name: about for name, about in LEADING.items() if name in names}
     parts = sorted(name for name in names if name.startswith("eval/reward/"))
     leading |= dict.fromkeys(parts, "A part of the held-out reward, unweighted")
     with matplotlib.style.context(["default", charts.STYLE]):
         return environment.get_template("page.html").render(
             runs=runs,
-            colours=dict(zip(runs, charts.run_colours(len(runs)), strict=True)),
+            colours=charts.run_colours(runs),
+            has_seeds=len(by_settings(runs)) < len(runs),
             leading=leading,
             others=sorted(names - set(leading)),
             curve=lambda name: charts.curve(runs, name),

@@ -12,6 +12,8 @@ from typing import Any
 from rlhf.messages import UserError
 
 Row = dict[str, Any]
+# Settings that may differ between the seeds of one experiment. The seed also splits the data.
+INCIDENTAL = {"output_dir", "resume", "overwrite_output_dir", "template_date", "run.data"}
 
 
 def number(x: Any) -> float:
@@ -82,6 +84,23 @@ class LoggedRun:
                 kept.popitem()
             kept.setdefault(row["step"], []).append(row)
         return kept
+
+
+def by_settings(runs: list[LoggedRun]) -> list[list[LoggedRun]]:
+    """Runs that differ only in their seed go together. A repeated seed starts a new group."""
+    groups: list[list[LoggedRun]] = []
+    for run in runs:
+        same = (group for group in groups if all(is_another_seed(run, x) for x in group))
+        if group := next(same, None):
+            group.append(run)
+        else:
+            groups.append([run])
+    return groups
+
+
+def is_another_seed(a: LoggedRun, b: LoggedRun) -> bool:
+    differing = {k for k in a.settings | b.settings if a.settings.get(k) != b.settings.get(k)}
+    return differing - INCIDENTAL == {"seed"}
 
 
 def is_run(folder: Path) -> bool:

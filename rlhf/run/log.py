@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf.messages import notice, say
 from rlhf.pretrained.written import add_written
+from rlhf.run.comparison import by_prompt, compare, side_by_side
 from rlhf.run.rollout_log import SignalWatch
 
 Row = dict[str, Any]
@@ -54,11 +55,6 @@ def as_json(value: Any) -> Any:
 def open_log(path: Path) -> Any:
     # A row may hold half of a surrogate pair, which UTF-8 cannot. This writes JSON's own escape.
     return path.open("a", encoding="utf-8", errors="backslashreplace")
-
-
-def shorten(text: str, keep: slice) -> str:
-    short = text[keep]
-    return repr(short if short == text else f"…{short}" if keep.start else f"{short}…")
 
 
 class Log:
@@ -176,15 +172,19 @@ class Log:
         for name, after in self.last_eval.items():
             before = self.first_eval.get(name)
             say(f"{name:<32}{math.nan if before is None else before:>10.3f}{after:>10.3f}")
-        for prompt in list(dict.fromkeys(s["prompt"] for s in self.last_samples))[:SHOWN_SAMPLES]:
-            say(f"\nprompt  {shorten(prompt, slice(-200, None))}")
-            before = [s for s in self.first_samples if s["prompt"] == prompt][:1]
-            after = {s.get("beta"): s for s in self.last_samples[::-1] if s["prompt"] == prompt}
-            for sample in before + list(after.values())[::-1]:
-                when = "after " if sample["step"] else "before"
-                notes = [f"{k} {x:.3g}" for k, x in sample.items() if isinstance(x, float)]
-                notes_text = f"  ({', '.join(notes)})" if notes else ""
-                say(f"{when}  {shorten(sample['completion'], slice(200))}{notes_text}")
+        if not self.last_samples:
+            return
+        beta = self.last_samples[-1].get("beta")  # ILQL's last strength is the one to use
+        after = [row for row in self.last_samples if row.get("beta") == beta]
+        before = [row for row in self.first_samples if row.get("beta") == beta]
+        before = before if after[0]["step"] else []
+        scored = [[row for row in rows if row["reward"] is not None] for rows in (before, after)]
+        if by_prompt(scored[0]).keys() & by_prompt(scored[1]).keys():
+            say("\n" + compare(scored[0], scored[1], SHOWN_SAMPLES))
+            return
+        first = {row["prompt"]: row for row in reversed(before)}
+        for prompt, rows in list(by_prompt(after).items())[:SHOWN_SAMPLES]:
+            say("\n" + side_by_side(first.get(prompt), rows[0]))
 
     def close(self) -> None:
         for file in self.files:

@@ -21,7 +21,8 @@ from rlhf.messages import UserError, first_line, notice, say
 from rlhf.model import Backbone
 from rlhf.pretrained.load import choose_device
 from rlhf.pretrained.source import USAGE
-from rlhf.run import active, ranks, settings
+from rlhf.run import active, ranks
+from rlhf.run.commands import evaluation_commands, resume_command
 from rlhf.run.folder import CannotSave
 from rlhf.run.guards import Guard
 from rlhf.run.log import Log
@@ -328,15 +329,20 @@ class Run:
                     on_main_rank(lambda: self.saver.final_model(step, complete=False))
             part_way = step < self.step and counts.updates > self.current.updates_before
             also = ", and some updates of the next, which will be repeated" if part_way else ""
-            command = settings.resume_command(self.args)
+            command = resume_command(self.args)
             notice(f"saved {step} finished steps{also}. To go on:\n{command}")
         except Exception as error:  # reported here, so that the first error is the one raised
             notice(f"could not save the finished steps: {first_line(error)}")
             self.give_up()
 
+    def say_how_to_evaluate(self) -> None:
+        if (checkpoint := self.saver.folder.path / f"checkpoint-{self.saver.saved_step}").exists():
+            say(f"To evaluate what is saved:\n{evaluation_commands(self.args, checkpoint)}")
+
     def stop(self, signal_number: int) -> NoReturn:
         self.save_checkpoint()
-        say(f"stopped after step {self.step}. To go on:\n{settings.resume_command(self.args)}")
+        self.say_how_to_evaluate()
+        say(f"stopped after step {self.step}. To go on:\n{resume_command(self.args)}")
         self.close()
         raise SystemExit(128 + signal_number)
 

@@ -102,6 +102,7 @@ class Reward:
                 run.save_after_error()
             if isinstance(error, Stopped):
                 notice(f"stopped while scoring step {run.step}, which --resume will score again")
+                run.say_how_to_evaluate()
                 run.close()
                 raise SystemExit(128 + error.args[0]) from None
             raise

@@ -1,9 +1,7 @@
 """The record of a run's settings, and the check that a resumed run is still the same run."""
 
 import importlib.metadata
-import os
 import platform
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -191,21 +189,3 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
             )
     elif total != old_total:
         notice(f"the run had {old_total} steps and now has {total}, as has its schedule")
-
-
-def resume_command(args: TrainingFlags) -> str:
-    script = script_of(args)
-    if not (script and same(str(script), sys.argv[0])):  # Python called `main`
-        return f"main(Args(..., output_dir={args.output_dir!r}, resume=True))"
-    program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]  # the script, or -m NAME
-    launcher = ["python"]
-    if per_node := os.environ.get("LOCAL_WORLD_SIZE"):
-        launcher = ["torchrun", "--nproc_per_node", per_node]
-        if (nodes := world_size() // int(per_node)) > 1:
-            launcher += ["--nnodes", str(nodes), "--node_rank", "THIS_NODE"]
-            for name in ("MASTER_ADDR", "MASTER_PORT"):
-                launcher += [f"--{name.lower()}", os.environ[name]]
-    flags = sys.argv[1:] or ["--config", "demo"]
-    flags += [] if "output_dir" in args.given else ["--output_dir", args.output_dir]
-    flags += [] if args.resume else ["--resume"]
-    return shlex.join([*launcher, *(word for word in program if word != "-u"), *flags])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlhf.report import charts, page
+from rlhf.report.__main__ import main
 from rlhf.report.runs import read_runs
 from tests.report.folders import report, rollout, text_of, write_run
 from tests.running import ROOT, read_log
@@ -145,8 +146,9 @@ def test_settings_and_folders_of_one_name(tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 10, 11, 30])
-def test_every_run_has_its_own_colour(count):
-    assert len(set(charts.run_colours(count))) == count
+def test_every_run_has_its_own_colour(tmp_path, count):
+    runs = read_runs([write_run(tmp_path / str(i)) for i in range(count)])
+    assert len(set(charts.run_colours(runs).values())) == count
 
 
 @pytest.mark.parametrize(
@@ -198,3 +200,24 @@ def test_the_command_needs_matplotlib_but_not_torch(missing, tmp_path):
         assert done.returncode == 0 and output.as_uri() in done.stdout, done.stderr
     else:
         assert done.returncode == 1 and done.stderr.endswith('pip install ".[report]"\n')
+
+
+def test_seeds_are_drawn_as_a_mean_and_a_band_and_figures_can_be_saved(tmp_path):
+    def run(name, losses, **settings):
+        rows = [{"step": step, "loss": x} for step, x in enumerate(losses, 1)]
+        return write_run(tmp_path / name, rows, output_dir=name, **settings)
+
+    folders = [run("$a_0", [1, 2, 9], seed=0, beta=1), run("other", [7, 7], seed=1, beta=2)]
+    folders += [run("$a_1", [2, 6], seed=1, beta=1), run("$a_2", [6, 4], seed=2, beta=1)]
+    chart = charts.curve(read_runs(folders), "loss")
+    assert [line.get_ydata().tolist() for line in chart.axes.lines] == [[3, 4], [7, 7]]
+    [band] = chart.axes.collections
+    assert set(map(tuple, band.get_paths()[0].vertices)) == {(1, 1), (1, 6), (2, 2), (2, 6)}
+    assert list(chart.legend.values()) == ["$a (3 seeds)", "other"]
+
+    words = [*folders, "--output_file", tmp_path / "r.html", "--figures", tmp_path / "figures"]
+    main(list(map(str, words)))
+    assert (tmp_path / "figures/loss.pdf").read_bytes().startswith(b"%PDF")
+    assert "differ only in their seed" in text_of(tmp_path / "r.html")
+    with pytest.raises(SystemExit, match="not empty"):
+        main(list(map(str, words)))

@@ -335,3 +335,13 @@ def test_ppo_logs_how_far_the_sampler_is_from_the_trainer(train, monkeypatch):
     add = Job.add
     monkeypatch.setattr(Job, "add", lambda job, token, logp: add(job, token, logp - 0.25))
     assert gaps() == pytest.approx([0.25] * 3, abs=1e-4)
+
+
+@pytest.mark.parametrize("on_prompt", [True, False])
+def test_orpos_preview_marks_all_that_its_loss_covers(train, capsys, on_prompt):
+    with pytest.raises(SystemExit):
+        train("orpo", preview=1, nll_on_prompt=on_prompt)
+    chosen, rejected = (
+        x.partition("\n")[2] for x in capsys.readouterr().out.split("--- example")[1:]
+    )
+    assert chosen.startswith("⟦") == on_prompt and not rejected.startswith("⟦")

@@ -1,0 +1,1 @@
+"""`python -m rlhf.compare`: is one model better than another?"""
