@@ -7,17 +7,6 @@ import random
 from typing import Any
 
 Row = dict[str, Any]
-HOURS = "one two three four five six seven eight nine ten eleven".split()
-MINUTES = {
-    "{} o'clock": 0,
-    "five past {}": 5,
-    "ten past {}": 10,
-    "quarter past {}": 15,
-    "twenty past {}": 20,
-    "half past {}": 30,
-    "{} forty": 40,
-    "quarter to {}": -15,
-}
 VEHICLES = "bus train ferry coach tram plane".split()
 NOTES = [
     "The {vehicle} leaves at {time} and is back at {other}.",
@@ -30,9 +19,8 @@ ASK = " When does it leave, as HH:MM?"
 
 def time_of_day(rng: random.Random) -> tuple[str, str]:
     """As a note writes it, and as an answer does."""
-    hour, wording, half = rng.randint(1, 11), rng.choice(list(MINUTES)), rng.choice(["am", "pm"])
-    minutes = 60 * (hour + 12 * (half == "pm")) + MINUTES[wording]
-    return f"{wording.format(HOURS[hour - 1])} {half}", f"{minutes // 60:02}:{minutes % 60:02}"
+    hour, minute, half = rng.randint(1, 11), rng.randrange(0, 60, 5), rng.choice(["am", "pm"])
+    return f"{hour}.{minute:02} {half}", f"{hour + 12 * (half == 'pm'):02}:{minute:02}"
 
 
 def pairs(count: int, seed: str) -> list[Row]:
