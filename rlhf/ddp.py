@@ -7,6 +7,7 @@ between the ranks through DDP, and everything else through `gather`.
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection
 from itertools import accumulate, chain
 from typing import Any, TypeVar
@@ -42,6 +43,8 @@ def gather(value: T) -> list[T]:
         dist.all_gather_object(values, value)
     except RuntimeError as error:
         gist = str(error).partition("\n")[0]
+        if not re.search("Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
+            raise
         raise UserError(f"another rank has stopped: see its message. ({gist})") from None
     return values
 

@@ -1,9 +1,9 @@
 """Joining and leaving the other ranks, and the failures that must reach them all."""
 
 import gc
-import os
 import time
 import traceback
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,12 +18,30 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # another machine may still be tokenizing, or rank 0 saving
 
 
+def name_of_attempt(store: dist.Store) -> str:
+    """A new name, the same on all ranks.
+
+    torchrun's store outlives a restart, and would hand out the dead workers' addresses. Each
+    machine counts its restarts alone, so every rank asks rank 0, under a key that is its own.
+    """
+    name = uuid.uuid4().hex
+    if rank() != 0:
+        store.set(f"asks/{rank()}", name)
+        name = store.get(f"answers/{name}").decode()
+        store.add(f"heard/{name}", 1)
+        return name
+    while store.add(f"heard/{name}", 0) < world_size() - 1:
+        for other in range(1, world_size()):
+            store.set(f"answers/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
+
+
 def join(device: torch.device) -> None:
     if world_size() == 1 or dist.is_initialized():
         return
     store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    # torchrun's store outlives a restart, and would hand out the dead workers' addresses.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(name_of_attempt(store), store)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank(), world_size=world_size(), timeout=TIMEOUT

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from rlhf import UserError, ddp
 from rlhf.batch import MIN_SHARED, Example, Sequence, collate
 from rlhf.ddp import gather, split
 from rlhf.run import Run
@@ -239,3 +240,47 @@ def test_an_error_on_one_rank_ends_all_and_torchrun_recovers(train, argv, tmp_pa
     assert launcher.returncode == 0 and "the reward server fell over" in output, output
     assert "resuming from" in output
     running.assert_identical(tmp_path / "out", train("ppo", ranks=2))
+
+
+def test_two_machines_meet_again_though_only_one_has_counted_a_restart(tmp_path):
+    """The second's worker is healthy when the first's dies, so its launcher counts no failure."""
+    worker = tmp_path / "worker.py"
+    worker.write_text(
+        f"""
+import os, pathlib, time, torch
+from rlhf.ddp import gather, rank
+from rlhf.run import ranks
+ranks.join(torch.device("cpu"))
+counts = gather(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if not (mark := pathlib.Path({str(tmp_path)!r}, str(rank()))).exists():
+    mark.touch()
+    gather(None)
+    time.sleep(600) if rank() else os._exit(1)
+print("met again with counts", sorted(counts))
+""",
+        encoding="utf-8",
+    )
+    command = "-m torch.distributed.run --nnodes 2 --max-restarts 1 --rdzv-backend c10d".split()
+    command += ["--rdzv-endpoint", f"127.0.0.1:{running.free_port()}", "--local-addr", "127.0.0.1"]
+    options = {"env": os.environ | {"PYTHONPATH": str(running.ROOT)}, "stdout": subprocess.PIPE}
+    launchers = [subprocess.Popen([sys.executable, *command, worker], **options) for _ in range(2)]
+    try:
+        said = [launcher.communicate(timeout=240)[0] for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    assert all(b"met again with counts ['0', '1']" in text for text in said)
+
+
+def test_a_failed_collective_keeps_its_cause(monkeypatch):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "all_gather_object", fail)
+    message = "NCCL error\nDuplicate GPU detected"
+    with pytest.raises(RuntimeError, match="Duplicate GPU"):
+        ddp.gather(1)
+    message = "Connection closed by peer"
+    with pytest.raises(UserError, match="another rank has stopped"):
+        ddp.gather(1)
