@@ -38,8 +38,12 @@ def train() -> list[Row]:
     return pairs(200, "train")
 
 
+def many() -> list[Row]:
+    return pairs(600, "many")
+
+
 def more() -> list[Row]:
-    """For the scripts that start from the SFT model, which has seen those of `train`."""
+    """For the scripts that start from an SFT model, which has seen other rows."""
     return pairs(200, "more")
 
 

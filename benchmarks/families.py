@@ -11,12 +11,13 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
@@ -28,6 +29,7 @@ from rlhf.generate import Sampling, generate
 from rlhf.messages import UserError, first_line
 from rlhf.pretrained import load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
+from rlhf.pretrained.source import Source
 
 # Models that also read images and that AutoModelForCausalLM does not open.
 WITH_VISION = """mistral3 mistral4 llava aya_vision cohere2_vision idefics3 smolvlm internvl lfm2_vl
@@ -35,6 +37,7 @@ WITH_VISION = """mistral3 mistral4 llava aya_vision cohere2_vision idefics3 smol
 FAMILIES = sorted({*CAUSAL, *(name for name in WITH_VISION if name in hf.CONFIG_MAPPING)})
 VOCABULARY, LAYERS, MAX_PARAMETERS = 64, 4, 3_000_000
 TOLERANCE = 1e-4
+UNREAD = "mtp.unread.weight"  # a tensor in every starting folder, which transformers does not load
 # Each size, and the names under which configs have it. Anything that depends on the position
 # changes at 24 tokens, between the short sequences below and the long one.
 SIZES = {
@@ -144,12 +147,19 @@ def save_tiny(family: str, folder: Path, **settings: Any) -> Path:
         if not parameter.any():  # a weight left at zero would hide a whole branch
             torch.nn.init.normal_(parameter, std=0.1)
     net.save_pretrained(folder)
+    weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    weights[UNREAD] = torch.ones(3, dtype=torch.bfloat16)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer().save_pretrained(folder)
     if config.get_text_config() is not config:
         (folder / "preprocessor_config.json").write_text('{"size": 8}', encoding="utf-8")
     if not logits_of(plain(folder), LONG).isfinite().all():
         raise ValueError("its own logits are not finite")
     return folder
+
+
+def tokenizer_of(folder: Path) -> Any:
+    return Source.of(flags(folder)).tokenizer()
 
 
 def tokenizer() -> Any:
@@ -222,15 +232,10 @@ def check_lora(folder: Path, output: Path) -> str:
 
     policy = load_policy(flags(folder, use_peft=True), tokenizer())
     train_a_step(policy)
-    save_model(policy, tokenizer(), {}, output)
+    save_model(policy, tokenizer_of(folder), {}, output)
     stored = load_file(output / "adapter_model.safetensors")
     assert any(x.any() for name, x in stored.items() if "lora_B" in name), "nothing trained"
-    auto = (
-        hf.AutoModelForCausalLM
-        if hf.AutoConfig.from_pretrained(folder).model_type in CAUSAL
-        else None
-    )
-    opened = peft.PeftModel.from_pretrained(plain(folder, auto), output)
+    opened = peft.PeftModel.from_pretrained(plain(folder), output)
     with torch.no_grad():
         same(policy(policy.collate(EXAMPLES)).logp, logprobs_of(opened))
     return "opens"
@@ -239,22 +244,25 @@ def check_lora(folder: Path, output: Path) -> str:
 def check_reward(folder: Path, output: Path) -> str:
     model = new_reward_model(flags(folder), tokenizer(), "text")
     train_a_step(model)
-    save_model(model, tokenizer(), {}, output)
+    save_model(model, tokenizer_of(folder), {}, output)
     net = plain(output, hf.AutoModelForSequenceClassification)
     want = [logits_of(net, s.ids) for example in EXAMPLES for s in example.sequences]
     same(model(model.collate(EXAMPLES)), torch.stack(want))
     return "scores"
 
 
-def check_export(folder: Path, output: Path) -> str:
-    policy = load_policy(flags(folder), tokenizer())
+def check_export(folder: Path, output: Path, lora: bool = False) -> str:
+    """The result is the starting folder, with only what training changed."""
+    policy = load_policy(flags(folder, use_peft=lora), tokenizer())
     train_a_step(policy)
-    save_model(policy, tokenizer(), {}, output)
-    before, after = (hf.AutoConfig.from_pretrained(f).architectures for f in (folder, output))
-    assert before == after, f"{before} became {after}"
-    lost = {path.name for path in folder.iterdir()} - {path.name for path in output.iterdir()}
-    assert not lost, f"{lost} is lost"
-    same(policy(policy.collate(EXAMPLES)).logp, logprobs_of(plain(output)))
+    save_model(policy, tokenizer_of(folder), {}, output, merge=True)
+    for path in (path for path in folder.iterdir() if path.suffix != ".safetensors"):
+        assert (output / path.name).read_bytes() == path.read_bytes(), f"{path.name} has changed"
+    before, after = (load_file(f / "model.safetensors") for f in (folder, output))
+    assert before.keys() == after.keys(), f"{sorted(before.keys() ^ after.keys())[:3]} came or went"
+    assert torch.equal(before[UNREAD], after[UNREAD]) and after[UNREAD].dtype == torch.bfloat16
+    with torch.no_grad():
+        same(policy(policy.collate(EXAMPLES)).logp, logprobs_of(plain(output)))
     return "kept"
 
 
@@ -264,6 +272,7 @@ CHECKS: dict[str, Callable[[Path, Path], str]] = {
     "lora": check_lora,
     "reward": check_reward,
     "export": check_export,
+    "merge": partial(check_export, lora=True),
 }
 
 

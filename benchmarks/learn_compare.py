@@ -23,7 +23,7 @@ from benchmarks.sentiment import (
     mean,
     summary,
 )
-from rlhf.pretrained.source import write_json
+from rlhf.pretrained.files import write_json
 
 CLEAR_GAP = 3.0  # of reward, for two samples to make a pair
 CROWDED = {"ORPO β 2": (-20, -20), "ILQL β 3": (8, -7), "ILQL β 6": (5, -13)}  # labels' offsets

@@ -83,14 +83,18 @@ def departures(args: Any, seed: int) -> None:
         return folder
 
     first, more = f"{CLOCK}:train", f"{CLOCK}:more"
-    sft = train("SFT", "train_sft", CHAT_MODEL, first)
+    train("SFT", "train_sft", CHAT_MODEL, first)
     train("ORPO", "train_orpo", CHAT_MODEL, first, "rewards/accuracies")
     train("reward", "train_reward", CHAT_MODEL, first, "accuracy")
-    train("DPO", "examples.train_dpo", sft, more, "accuracy")
+    # The others start from one model for all seeds, which has had the rows to be mostly right.
+    rows = {"model_name_or_path": CHAT_MODEL, "train_file": f"{CLOCK}:many"}
+    good = train_once("train_sft", work.parent / "clock-start", **rows)
+    train("DPO", "examples.train_dpo", good, more, "accuracy")
     for name, script in ON_SAMPLES.items():
-        train(name, script, sft, more, reward_fn=checker, max_steps=15)
-    answers(sft, more, work / "log.jsonl", reward_fn=checker, num_samples=2, max_new_tokens=12)
-    train("ILQL", "train_ilql", sft, work / "log.jsonl")
+        train(name, script, good, more, reward_fn=checker, max_steps=15)
+    log = work.parent / "clock-log.jsonl"
+    answers(good, more, log, reward_fn=checker, num_samples=2, max_new_tokens=12)
+    train("ILQL", "train_ilql", good, log)
 
 
 TASKS = {"sentiment": sentiment, "word_problems": word_problems, "clock": departures}

@@ -51,9 +51,14 @@ class LoRA(nn.Module):
         weight = torch.cat([self.base.weight, self.lora_B.weight], dim=1)
         return torch.cat([x, self.down(x)], dim=-1), weight, self.base.bias
 
+    def update(self) -> Tensor:
+        """(alpha / rank)·B·A, laid out as the base layer's weight."""
+        update = self.scale * self.lora_B.weight @ self.lora_A.weight
+        return update.T if is_transposed(self.base) else update
+
     @torch.no_grad()
     def merged_weight(self) -> Tensor:
-        """W + (alpha / rank)·B·A, laid out as the base layer's weight."""
+        """W + `update`, in one pass."""
         a, b = self.lora_A.weight, self.lora_B.weight
         left, right = (a.T, b.T) if is_transposed(self.base) else (b, a)
         return torch.addmm(self.base.weight.to(a.dtype), left, right, alpha=self.scale)

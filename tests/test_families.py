@@ -126,14 +126,14 @@ def test_a_run_resumes_with_the_targets_that_it_began_with(tiny_model, train, mo
     with monkeypatch.context() as first_release:
         first_release.setattr(adapters, "is_bypassed", lambda *_: False)
         folder = train("sft", **options)
-    want = load_file(shutil.move(folder / adapters.WEIGHTS, folder.parent / "want"))
+    want = load_file(shutil.move(folder / adapters.ADAPTER, folder.parent / "want"))
     for path in (folder / "adapter_config.json", folder / "rlhf.json"):
         path.unlink()
     shutil.rmtree(folder / "checkpoint-2", ignore_errors=True)
     Folder(folder).remove_model()
     train("sft", output=folder, resume=True, **options)
     assert any("out_proj" in name for name in want) and len(running.steps(folder)) == 2
-    torch.testing.assert_close(load_file(folder / adapters.WEIGHTS), want, atol=0, rtol=0)
+    torch.testing.assert_close(load_file(folder / adapters.ADAPTER), want, atol=0, rtol=0)
 
 
 def test_a_merged_result_keeps_the_processor(saved, train, tmp_path):
@@ -153,15 +153,17 @@ def test_an_export_keeps_the_vision_tower_and_rounds_nothing(tiny_model, tmp_pat
     policy = load_policy(flags(start), families.tokenizer())
     families.train_a_step(policy)
     (tmp_path / "whole").mkdir()
-    save_model(policy, families.tokenizer(), {}, tmp_path / "whole")
+    tokenizer = families.tokenizer_of(start)
+    save_model(policy, tokenizer, {}, tmp_path / "whole")
     towers = [
         plain(folder).model.visual.float().state_dict() for folder in (start, tmp_path / "whole")
     ]
     torch.testing.assert_close(*towers, atol=0, rtol=0)
 
     shutil.rmtree(start)
-    save_model(policy, families.tokenizer(), {}, tmp_path / "text")
-    assert "saving without the vision tower" in capsys.readouterr().err
+    (tmp_path / "text").mkdir()
+    save_model(policy, tokenizer, {}, tmp_path / "text")
+    assert "only the weights in memory are saved" in capsys.readouterr().err
     for name in ("whole", "text"):
         again = load_policy(flags(tmp_path / name), families.tokenizer())
         torch.testing.assert_close(again.state_dict(), policy.state_dict(), atol=0, rtol=0)

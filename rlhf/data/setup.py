@@ -27,7 +27,7 @@ NAMED = {
             {%- if messages[0].input %}{{ ', paired with an input that provides further context' }}
             {%- endif %}{{ '. Write a response that appropriately completes the request.' }}
         {%- endif %}
-        {%- for m in messages if m.role != 'system' or m is not sameas messages[0] %}
+        {%- for m in (messages[1:] if messages[0].role == 'system' else messages) %}
             {%- if m.role == 'assistant' %}{{ '\n\n### Response:\n' }}{{ m.content }}{{ eos_token }}
             {%- elif m.input %}
                 {{- '\n\n### Instruction:\n' }}{{ m.instruction }}

@@ -99,16 +99,22 @@ def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
     datasets.disable_progress_bars()
     if is_saved_dataset(Path(name)):
         return datasets.load_from_disk(name)
-    builder = datasets.load_dataset_builder(name, config, cache_dir=cache_dir)
+    # Left to itself, the library's CSV reader turns 007 into 7 and NA into None.
+    texts = dict.fromkeys(["instruction", *itertools.chain(*SPELLINGS.values())], str)
+    as_text: Any = {"converters": texts, "keep_default_na": False, "na_values": [""]}
+    try:
+        builder = datasets.load_dataset_builder(name, config, cache_dir=cache_dir)
+    except ValueError as error:
+        if "Couldn't find cache" not in str(error):
+            raise
+        # The hub is away, and the cache knows CSV files only by the options that read them.
+        return datasets.load_dataset(name, config, cache_dir=cache_dir, **as_text)
     files = builder.config.data_files if Path(name).is_dir() else {}
     splits = {str(s): [p for p in map(Path, files[s]) if not is_run_output(p)] for s in files}
     suffixes = {formats.suffix_of(path) for paths in splits.values() for path in paths}
     if splits and suffixes <= set(formats.SUFFIXES) - {".parquet"}:
         return splits
-    # Left to itself, the library's CSV reader turns 007 into 7 and NA into None.
-    texts = dict.fromkeys(["instruction", *itertools.chain(*SPELLINGS.values())], str)
-    as_text = {"converters": texts, "keep_default_na": False, "na_values": [""]}
-    options = as_text if builder.name == "csv" else {}
+    options = as_text if builder.info.builder_name == "csv" else {}
     return datasets.load_dataset(name, config, cache_dir=cache_dir, **options)
 
 

@@ -99,7 +99,8 @@ def plain_layers(module: nn.Module) -> Iterator[list[Any]]:
 
 def is_plain(layer: nn.Module) -> bool:
     base = layer.base if isinstance(layer, LoRA) else layer
-    return (type(base) is nn.Linear or is_transposed(base)) and "forward" not in vars(layer)
+    has_own_forward = "forward" in vars(layer) or "forward" in vars(base)
+    return (type(base) is nn.Linear or is_transposed(base)) and not has_own_forward
 
 
 def as_rows(layer: Any, weight: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from torch import nn
 from rlhf.flags.groups import TuningFlags
 from rlhf.lora import LoRA, add_lora, is_linear, is_transposed, merge_lora
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.source import Source, loading, read_json, write_json
+from rlhf.pretrained.files import ADAPTER, read_json, write_json
+from rlhf.pretrained.source import Source, loading
 
 PREFIX = "base_model.model."
-WEIGHTS = "adapter_model.safetensors"
 LM_HEADS = (f"{PREFIX}lm_head.", f"{PREFIX}embed_out.")
 # Any other setting that is switched on is a feature that we lack.
 UNDERSTOOD = {
@@ -40,12 +40,40 @@ def blocks_of(net: Any) -> nn.ModuleList:
     return max(found, key=lambda x: (x[0], sum(p.numel() for p in x[1].parameters())))[1]
 
 
+def moved(name: str, paths: dict[str, str]) -> str:
+    """A module's or a weight's name, with its first parts replaced as `paths` says."""
+    for old, new in paths.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return name
+
+
+def stored_name(net: Any, name: str) -> str:
+    """Its name in the checkpoint's own class, which is the one that is served."""
+    return moved(name, getattr(net, "stored_paths", {}))
+
+
 def matching(net: Any, patterns: list[str] | str) -> list[str]:
     """Module names as peft matches them: by their last parts, or by one regular expression."""
-    names = [name for name, _ in net.named_modules()]
-    if isinstance(patterns, str):
-        return [name for name in names if re.fullmatch(patterns, name)]
-    return [name for name in names if any(f".{name}".endswith(f".{p}") for p in patterns)]
+
+    def matches(name: str) -> bool:
+        if isinstance(patterns, str):
+            return bool(re.fullmatch(patterns, name))
+        return any(f".{name}".endswith(f".{pattern}") for pattern in patterns)
+
+    return [
+        name for name, _ in net.named_modules() if matches(name) or matches(stored_name(net, name))
+    ]
+
+
+def of_language(net: Any, names: list[str]) -> list[str]:
+    """Without those in a tower for images or sound, which no text reaches."""
+    text, towers = type(net.config.get_text_config()), []
+    for name, part in net.named_modules():
+        is_model = hasattr(part, "base_model")
+        if is_model and all(type(getattr(m, "config", None)) is not text for m in part.modules()):
+            towers.append(f"{name}.")
+    return [name for name in names if not f"{name}.".startswith(tuple(towers))]
 
 
 @torch.no_grad()
@@ -91,11 +119,14 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
     short = sorted({name.rpartition(".")[2] for name in linear})
     for flag in ("target_modules", "modules_to_save"):
         for pattern in getattr(args, flag):
-            if not matching(net, [pattern]) and pattern not in ("all", "all-linear"):
+            found = of_language(net, matching(net, [pattern]))
+            if not found and pattern not in ("all", "all-linear"):
                 raise UserError(f"--{flag} {pattern} matches no module. Try {', '.join(short)}.")
     targets = [name for name in args.target_modules if name not in ("all", "all-linear")]
     if targets != args.target_modules or not targets:
         targets += short if matching(net, short) == linear else linear
+    if (own := of_language(net, found := matching(net, targets))) != found:
+        targets = own
     targets = resumed_targets(args) or targets
     if bypassed := [name for name in matching(net, targets) if is_bypassed(net, name)]:
         notice(f"the model may bypass LoRA on {bypassed[0]}, and peft may refuse such an adapter")
@@ -115,7 +146,8 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
     """Freeze the model, add the adapter, and note its config as `net.adapter_config`."""
     net.requires_grad_(False)
     whole = config.get("modules_to_save") or []
-    saved = [name for name, _ in net.named_modules() if name.endswith(tuple(whole))]
+    names = [(name, stored_name(net, name)) for name, _ in net.named_modules()]
+    saved = [own for own, stored in names if any(x.endswith(tuple(whole)) for x in (own, stored))]
     for name in saved:  # copied, as in peft, which unties a tied head from the embedding
         module = copy.deepcopy(net.get_submodule(name))
         if not all(p.is_floating_point() for p in module.parameters()):
@@ -129,7 +161,7 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
         if not is_adaptable(net.get_submodule(name)):
             raise UserError(f"{name} is not a plain linear layer. Move it to --modules_to_save.")
     add_lora(net, targets, config["r"], config["lora_alpha"], config.get("lora_dropout", 0.0))
-    net.adapter_config = config
+    net.adapter_config, net.carried_weights = config, {}
 
 
 def trained_state(net: Any) -> dict[str, torch.Tensor]:
@@ -146,21 +178,37 @@ def embedding_names(net: Any) -> list[str]:
 
 def fit_vocabulary(net: Any, source: Source) -> None:
     """An adapter that was trained on resized embeddings carries them, so take on their size."""
-    stored = read_weights(source)
+    stored = read_weights(source, net)
     for name in embedding_names(net):
         x = stored.get(PREFIX + name, stored.get(PREFIX + ".base.".join(name.rsplit(".", 1))))
         if x is not None and len(x) != len(net.get_input_embeddings().weight):
             net.resize_token_embeddings(len(x), mean_resizing=False)
 
 
-def read_weights(source: Source) -> dict[str, torch.Tensor]:
-    if not (path := source.file(WEIGHTS)):
-        raise UserError(f"{source.adapter} has no {WEIGHTS}. Save it again, as safetensors.")
+def read_weights(source: Source, net: Any = None) -> dict[str, torch.Tensor]:
+    """Under the names that `net` has, whether the file has those or its checkpoint's."""
+    if not (path := source.file(ADAPTER)):
+        raise UserError(f"{source.adapter} has no {ADAPTER}. Save it again, as safetensors.")
     with loading(f"the adapter {source.adapter}"):
         stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
     # Beside an embedding that trains whole, peft may save both copies that it keeps of it.
     spare = re.compile(r"\.(modules_to_save|original_module)\.")
-    return {key: x for key, x in stored.items() if not spare.search(key)}
+    paths = {PREFIX + new: PREFIX + own for own, new in getattr(net, "stored_paths", {}).items()}
+    return {moved(key, paths): x for key, x in stored.items() if not spare.search(key)}
+
+
+def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str, Any]:
+    """Training on text leaves a vision tower's B at zero, so nothing is lost with it."""
+    modules = {PREFIX + name for name, _ in net.named_modules()}
+    absent = {
+        key for key in stored if ".lora_" in key and key.partition(".lora_")[0] not in modules
+    }
+    if trained := [key for key in sorted(absent) if ".lora_B." in key and stored[key].any()]:
+        raise UserError(
+            f"{source.adapter} has trained {trained[0]}, which is no part of the language model "
+            f"of {source.base}. Merge it with peft, and give the merged model."
+        )
+    return {key: x for key, x in stored.items() if key not in absent}
 
 
 def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) -> None:
@@ -177,8 +225,12 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     f"{source.adapter} uses {key}={value}, which is not implemented here. "
                     "Merge it with peft, and give the merged model."
                 )
-        stored = read_weights(source)
+        stored = read_weights(source, net)
     targets = matching(net, config["target_modules"])
+    if getattr(net, "stored_paths", None):  # only its language model is loaded
+        stored = without_tower(stored, net, source)
+    own = set(of_language(net, targets))
+    targets = [name for name in targets if name in own or f"{PREFIX}{name}.lora_A.weight" in stored]
     if any(config.get(key) is not None for key in ("exclude_modules", "layers_to_transform")):
         targets = [name for name in targets if f"{PREFIX}{name}.lora_A.weight" in stored]
     if also_train:
@@ -222,24 +274,37 @@ def stored_labels(source: Source) -> int:
     return next((len(x) for key, x in stored.items() if key.endswith(heads)), 0)
 
 
-def save_adapter(net: Any, folder: Path) -> None:
+def save_adapter(net: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     base, revision = net.name_or_path, getattr(net, "revision", None)
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    carried = getattr(net, "carried_weights", {})
-    state = {key.replace(".base.", ".base_layer."): x for key, x in carried.items()}
+    state = {key.replace(".base.", ".base_layer."): x for key, x in net.carried_weights.items()}
     state |= {key: x.contiguous() for key, x in trained_state(net).items()}
-    save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
-    origin = {"base_model_name_or_path": base, "revision": revision}
-    write_json(folder / "adapter_config.json", net.adapter_config | origin)
+    if dtype and all(x.abs().max() <= torch.finfo(dtype).max for x in state.values()):
+        state = {key: x.to(dtype) for key, x in state.items()}
+    elif dtype:
+        notice(f"some weights are too large for {dtype}, so the adapter is saved unrounded")
+    config = net.adapter_config | {"base_model_name_or_path": base, "revision": revision}
+    if net.can_generate() and getattr(net, "stored_paths", None):
+        # In full, as short names might also match the vision tower's layers.
+        adapted = [name for name, layer in net.named_modules() if isinstance(layer, LoRA)]
+        config["target_modules"] = [stored_name(net, name) for name in adapted]
+        whole = matching(net, config.get("modules_to_save") or [])
+        config["modules_to_save"] = [stored_name(net, name) for name in whole] or None
+        state = {PREFIX + stored_name(net, k.removeprefix(PREFIX)): x for k, x in state.items()}
+    save_file(state, folder / ADAPTER, metadata={"format": "pt"})
+    write_json(folder / "adapter_config.json", config)
+
+
+def is_tied(net: Any) -> bool:
+    """Whether the head is the embedding still."""
+    head = net.get_output_embeddings()
+    weight = None if isinstance(head, LoRA) else getattr(head, "weight", None)
+    return weight is net.get_input_embeddings().weight
 
 
 def merge_adapter(net: Any) -> None:
     merge_lora(net)
     del net.adapter_config
-    head = net.get_output_embeddings()
-    if head is not None and head.weight is not net.get_input_embeddings().weight:
-        # Otherwise loading would tie the two again, and lose one of them.
-        net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
 
 
 def set_lora_dropout(net: Any, dropout: float) -> None:

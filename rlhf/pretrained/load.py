@@ -1,8 +1,11 @@
 """The steps by which every kind of model loads: `load_net`, `choose_trained`, then `place`."""
 
+import copy
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +17,12 @@ from rlhf.fast.compile import compile_blocks
 from rlhf.fast.compiled_packing import CompiledPacking
 from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TuningFlags
 from rlhf.messages import UserError, notice
-from rlhf.model import Backbone, Policy
+from rlhf.model import Backbone, Policy, backbone_of
 from rlhf.pretrained import adapters
 from rlhf.pretrained.fingerprints import check_base
+from rlhf.pretrained.origin import ModelOrigin
 from rlhf.pretrained.source import Source, loading, position_limit
+from rlhf.pretrained.tensors import stays_fp32
 
 F = TypeVar("F", bound=ModelFlags)
 MAX_ROUNDING_ERROR = 0.2  # nats; most models have under 0.06 in bf16
@@ -100,19 +105,39 @@ def read_net(
         )
     torch.manual_seed(args.seed)  # new weights start alike on every rank, and after a resume
     with loading(f"the model {source.base}"):
-        options |= source.options(source.base)
         net, report = auto.from_pretrained(
-            source.base,
+            folder := source.folder(source.base, weights=True),
             dtype="auto",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **options,
+            **options | source.common,
         )
-    net.revision = source.revisions.get(source.base)  # a saved adapter must name it
-    if "text_config" in config.sub_configs:
-        net.multimodal_source = source  # saving fetches from there what training does not load
+    # A saved adapter must name these.
+    net.name_or_path, net.revision = source.base, source.revisions.get(source.base)
+    net.origin = ModelOrigin(net, folder, config, report)
+    net.stored_paths = stored_paths(net, config) if net.origin.is_text_part else {}
     missing = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
     return net, sorted(missing)
+
+
+def stored_paths(net: Any, config: Any) -> dict[str, str]:
+    """Where the backbone and the head of a language model lie in its checkpoint's own class."""
+    from transformers import AutoModelForImageTextToText
+
+    if type(config) not in AutoModelForImageTextToText._model_mapping:
+        return {}
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(copy.deepcopy(config))
+    paths = {}
+    for own, child in net.named_children():
+        for path, module in whole.named_modules():
+            if child is net.get_output_embeddings():
+                is_same = module is whole.get_output_embeddings()
+            else:
+                is_same = child is backbone_of(net) and type(module) is type(child)
+            if is_same:
+                paths[own] = path
+    return paths
 
 
 def load_net(
@@ -215,12 +240,37 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
     if args.compile:
         compile_blocks(adapters.blocks_of(net))
     if args.gradient_checkpointing:  # transformers' own does nothing in eval()
+        options: Any = {"context_fn": same_mps_noise} if choose_device(args).type == "mps" else {}
         for block in adapters.blocks_of(net):
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = functools.partial(
+                checkpoint, block.forward, use_reentrant=False, **options
+            )
+
+
+def same_mps_noise() -> tuple[Any, Any]:
+    """Contexts for a block's forward and its repeat, as torch does not restore MPS's noise."""
+    before = torch.mps.get_rng_state()
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        now = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(before)
+        try:
+            yield
+        finally:
+            torch.mps.set_rng_state(now)
+
+    return nullcontext(), again()
 
 
 def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     return inputs[0].to(dtype)
+
+
+def in_fp32(forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Autocast would round a router's scores again, and send some tokens to other experts."""
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x.float(), *args, **kwargs)
 
 
 def place(model: Backbone, device: torch.device) -> None:
@@ -231,6 +281,7 @@ def place(model: Backbone, device: torch.device) -> None:
     head = net.get_output_embeddings()
     # `logprobs.center_of` needs the head as it is stored, not already rounded.
     unrounded = {p for p in head.parameters() if p.dtype != model.dtype} if head else set()
+    unrounded |= {p for name, p in net.named_parameters() if stays_fp32(net, name)}
     for p in net.parameters():
         if not adapters.is_quantized_weight(p):
             exact = exported or p.requires_grad or p.squeeze().ndim < 2 or p in unrounded
@@ -238,6 +289,11 @@ def place(model: Backbone, device: torch.device) -> None:
             p.data = p.data.to(device, torch.float32 if exact else model.dtype, copy=True)
     if not is_quantized(net):
         net.to(device)  # its buffers
+    for name, layer in net.named_modules() if model.dtype.itemsize < 4 else []:
+        weight = layer._parameters.get("weight")
+        is_matrix = weight in unrounded and weight.ndim == 2 and not isinstance(layer, nn.Embedding)
+        if is_matrix and stays_fp32(net, f"{name}.weight"):
+            layer.forward = functools.partial(in_fp32, layer.forward)
     for layer in (m for m in net.modules() if type(m).__module__.startswith("bitsandbytes")):
         # Autocast does not reach these layers, which answer in the type that they are given.
         layer.register_forward_pre_hook(functools.partial(cast_input, model.dtype))

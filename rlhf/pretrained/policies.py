@@ -15,7 +15,9 @@ from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError, notice
 from rlhf.model import Policy
 from rlhf.pretrained import adapters, load
-from rlhf.pretrained.source import HEADS, Source
+from rlhf.pretrained.files import HEADS
+from rlhf.pretrained.save import stop_at
+from rlhf.pretrained.source import Source
 
 
 def load_policy(
@@ -158,7 +160,7 @@ def refuse_unlearnable(policy: Policy, tokenizer: Any, trained: list[int]) -> No
     Looks at the end tokens and added tokens among those `trained`. A run on the model's own samples
     trains no given token, and needs only one end token that works.
     """
-    head, ends = policy.net.get_output_embeddings(), policy.net.generation_config.eos_token_id
+    head, ends = policy.net.get_output_embeddings(), stop_at(policy.net, [])
     if any(p.requires_grad for p in head.parameters()):
         return
     ids = sorted({*ends, *tokenizer.added_tokens_decoder} & set(trained or ends))

@@ -1,57 +1,122 @@
-"""Write a model folder that plain transformers, or peft, opens."""
+"""A result is the starting folder, with only what training changed.
 
-import dataclasses
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+Whatever reads the starting model then reads the result, however transformers would rewrite it.
+"""
+
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from rlhf.flags.groups import ModelFlags, TrainingFlags
-from rlhf.messages import UserError, notice
-from rlhf.model import Backbone, backbone_of
+from rlhf.flags.groups import ModelFlags
+from rlhf.model import Backbone
 from rlhf.pretrained import adapters
-from rlhf.pretrained.load import load_net, read_net
-from rlhf.pretrained.source import FORMAT, HEADS, USAGE, Source, loading, write_json
+from rlhf.pretrained.files import HEADS, TEMPLATES, USAGE, write_json
+from rlhf.pretrained.load import read_net
+from rlhf.pretrained.origin import changes, tokenizer_settings
+from rlhf.pretrained.source import FORMAT, Source
+from rlhf.pretrained.tensors import write_weights
 
-PROCESSOR_FILES = (
-    *("processor_config.json", "preprocessor_config.json"),
-    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
-)
+Files = dict[str, bytes]
+Settings = dict[str, Any]
 
 
 def stop_at(net: Any, end_ids: list[int]) -> list[int]:
     """Make the model's generation config stop at these ids too, and return all that it stops at."""
     config = net.generation_config
-    try:
-        config.validate(strict=True)
-    except ValueError:  # transformers loads a temperature without do_sample, but will not save it
-        lenient = {"validate": lambda *_, **__: None}
-        config.__class__ = type(type(config).__name__, (type(config),), lenient)
     own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    config.eos_token_id = [i for i in dict.fromkeys([*end_ids, *own]) if i is not None]
-    config._from_model_config = False
-    return config.eos_token_id
+    ends = [i for i in dict.fromkeys([*end_ids, *own]) if i is not None]
+    if set(ends) - set(own):
+        config.eos_token_id, config._from_model_config = ends, False
+    return ends
 
 
-@contextmanager
-def stored_as(dtype: torch.dtype | None, weights: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Round the weights for the length of the block."""
-    exact = {p: p.data for p in weights if dtype and p.is_floating_point() and p.dtype != dtype}
-    if dtype and any(x.abs().max() > torch.finfo(dtype).max for x in exact.values()):
-        notice(f"some weights are too large for {dtype}, so the model is saved unrounded")
-        exact = {}
-    try:
-        for p in exact:
-            p.data = p.data.to(dtype=dtype)
-        yield
-    finally:
-        for p, x in exact.items():
-            p.data = x
+def updated(settings: Settings, changed: Settings) -> Settings:
+    for key, value in changed.items():
+        is_nested = key.endswith("_config") and isinstance(settings.get(key), dict) and value
+        settings = settings | {key: updated(settings[key], value) if is_nested else value}
+    return settings
+
+
+def edit(files: Files, name: str, changed: Settings) -> None:
+    """A file in which nothing changes keeps its very bytes."""
+    old = json.loads(files.get(name, "{}"))
+    if (new := updated(old, changed)) != old:
+        files[name] = (json.dumps(new, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def everywhere(config: Settings, changed: Settings) -> Settings:
+    """These changes, wherever the config or one of its parts has their keys."""
+    parts = {k: x for k, x in config.items() if k.endswith("_config") and isinstance(x, dict)}
+    own = {key: value for key, value in changed.items() if key in config}
+    return own | {k: found for k, x in parts.items() if (found := everywhere(x, changed))}
+
+
+def model_files(net: Any, dtype: torch.dtype | None) -> Files:
+    files, origin = dict(net.origin.files), net.origin
+    config = json.loads(files["config.json"])
+    changed = changes(origin.config, net.config.to_dict())
+    changed = {"text_config": changed} if changed and origin.is_text_part else changed
+    if not net.can_generate():  # the loader may have set its labels
+        labels = {str(i): label for i, label in net.config.id2label.items()}
+        changed |= {"id2label": labels, "label2id": net.config.label2id}
+        changed |= {"architectures": [type(net).__name__]} if origin.has_new_class else {}
+        changed |= everywhere(config, {"num_labels": len(labels), "_num_labels": len(labels)})
+    elif origin.was_tied and not adapters.is_tied(net):  # or loading would lose one of the two
+        untied = {"tie_word_embeddings": False}
+        changed = updated(
+            changed, untied | ({"text_config": untied} if "text_config" in config else {})
+        )
+    if origin.is_quantized:  # transformers has turned its weights into plain numbers
+        del config["quantization_config"]
+        files["config.json"] = json.dumps(config).encode()
+    edit(files, "config.json", changed)
+    if dtype:
+        types = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
+        edit(
+            files,
+            "config.json",
+            everywhere(config, types) | ({} if types.keys() & config else types),
+        )
+    return files
+
+
+def generation_file(net: Any) -> Files:
+    name, origin = "generation_config.json", net.origin
+    if not net.can_generate():
+        return {}
+    files = {name: origin.files.get(name) or json.dumps(origin.generation, indent=2).encode()}
+    now = net.generation_config.to_diff_dict()
+    if changed := changes(origin.generation, now):
+        edit(files, name, changed | {"_from_model_config": False})
+    return files
+
+
+def tokenizer_files(tokenizer: Any) -> Files:
+    files, origin = dict(tokenizer.origin.files), tokenizer.origin
+    changed = changes(origin.settings, tokenizer_settings(tokenizer))
+    config = json.loads(files.get("tokenizer_config.json", "{}"))
+    if template := changed.pop("chat_template", None):  # programs differ in where they look
+        others = ("chat_template.", f"{TEMPLATES}/")
+        files = {name: data for name, data in files.items() if not name.startswith(others)}
+        files["chat_template.jinja"] = template.encode()
+        changed |= {"chat_template": template} if "chat_template" in config else {}
+    if "special_tokens_map.json" in files:
+        edit(files, "special_tokens_map.json", {k: x for k, x in changed.items() if "_token" in k})
+
+    added = tokenizer.added_tokens_decoder
+    added = {i: added[i].__getstate__() for i in sorted(added.keys() - origin.added_ids)}
+    if added and "tokenizer.json" in files:
+        listed = json.loads(files["tokenizer.json"])["added_tokens"]
+        listed += [{"id": i} | token for i, token in added.items()]
+        edit(files, "tokenizer.json", {"added_tokens": listed})
+    if added and ("added_tokens_decoder" in config or "tokenizer.json" not in files):
+        every = tokenizer.added_tokens_decoder.items()
+        changed["added_tokens_decoder"] = {str(i): token.__getstate__() for i, token in every}
+    edit(files, "tokenizer_config.json", changed)
+    return files
 
 
 def save_model(
@@ -60,88 +125,29 @@ def save_model(
     usage: dict[str, Any],
     folder: Path,
     dtype: torch.dtype | None = None,
+    merge: bool = False,
 ) -> None:
-    net = model.net
-    if hasattr(net, "adapter_config"):
-        with stored_as(dtype, (p for p in net.parameters() if p.requires_grad)):
-            adapters.save_adapter(net, folder)
-        if net.can_generate():
-            net.generation_config.save_pretrained(folder)
+    """As an adapter if it has one, unless that is to `merge`."""
+    net, files = model.net, Files()
+    if hasattr(net, "adapter_config") and not merge:
+        adapters.save_adapter(net, folder, dtype)
     else:
-        save_whole(net, tokenizer, folder, dtype)
+        files = model_files(net, write_weights(net, folder, dtype or torch.float32))
+    for name, data in (files | generation_file(net) | tokenizer_files(tokenizer)).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
     if model.heads is not None:
         save_file(model.heads.state_dict(), folder / HEADS)
-    tokenizer.save_pretrained(folder)
-    if sentencepiece := getattr(tokenizer, "sentencepiece_file", None):  # GGUF conversion reads it
-        (folder / "tokenizer.model").write_bytes(sentencepiece)
-    write_json(folder / USAGE, {"format": FORMAT} | usage)
-
-
-def write_index(folder: Path) -> None:
-    """Without an index, vLLM and SGLang take every *.safetensors in a folder for the model's."""
-    if (path := folder / "model.safetensors").exists():  # else it is sharded, and has one
-        with safe_open(path, "pt") as file:
-            index = {"metadata": {}, "weight_map": dict.fromkeys(file.keys(), path.name)}
-        write_json(folder / "model.safetensors.index.json", index)
-
-
-def save_whole(net: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    """A model that also reads images keeps its class, its vision tower and its processor."""
-    source = getattr(net, "multimodal_source", None)
-    if source:
-        # The processor would prefer this file to the template that the tokenizer saves.
-        template = () if tokenizer.chat_template else ("chat_template.json",)
-        try:
-            for name in (*PROCESSOR_FILES, *template):
-                if path := source.file(name, source.base):
-                    shutil.copyfile(path, folder / name)
-            if net.config.get_text_config() is net.config:
-                net = with_vision_tower(net, source)
-        except UserError as error:  # the trained weights must be saved all the same
-            notice(f"saving without the vision tower or the processor of {source.base}: {error}")
-    with stored_as(dtype, net.parameters()):
-        for part in (m for m in net.modules() if hasattr(m, "save_pretrained")):
-            part.config.dtype = net.dtype  # a tower loads in the type that its own config names
-        net.save_pretrained(folder)
-    write_index(folder)
-
-
-def with_vision_tower(net: Any, source: Source) -> Any:
-    """transformers loaded only the language model. Put it back into the model that it came from."""
-    from transformers import AutoModelForImageTextToText
-
-    with loading(f"the model {source.base}"):
-        options = source.options(source.base)
-        whole = AutoModelForImageTextToText.from_pretrained(source.base, **options)
-    backbone, head = backbone_of(net), whole.get_output_embeddings()
-    for name, module in list(whole.named_modules()):
-        if module is head or type(module) is type(backbone):
-            whole.set_submodule(name, net.get_output_embeddings() if module is head else backbone)
-    whole.config.text_config, whole.generation_config = net.config, net.generation_config
-    whole.config.tie_word_embeddings = net.config.tie_word_embeddings
-    return whole.float()  # the config names one type for all weights, and ours must not be rounded
-
-
-def merged_model(model: Backbone, tokenizer: Any, args: TrainingFlags) -> Backbone:
-    """Merge the adapter in the output folder into a fresh base: the one in memory may be bf16."""
-    unquantized = dataclasses.replace(args, load_in_8bit=False, load_in_4bit=False)
-    source, classifier = Source.find(args, args.output_dir), not model.net.can_generate()
-    net, _ = load_net(unquantized, source, tokenizer, classifier, new_head=classifier)
-    adapters.merge_adapter(net.float())
-    net.config.get_text_config().pad_token_id = model.net.config.get_text_config().pad_token_id
-    if net.can_generate():
-        net.generation_config = model.net.generation_config
-    merged = Backbone(net, torch.float32)
-    merged.heads = model.heads
-    return merged
+    write_json(folder / USAGE, {"heads": model.heads is not None} | usage | {"format": FORMAT})
 
 
 def restore_weights(model: Backbone, args: ModelFlags, folder: Path) -> None:
     """Copy back what `save_model` wrote of everything that trains."""
+    source = Source.find(args, str(folder))
     if hasattr(model.net, "adapter_config"):
-        stored = load_file(folder / adapters.WEIGHTS)
+        stored = adapters.read_weights(source, model.net)
     else:  # names on disk can differ from those in memory, so transformers reads them
-        net, _ = read_net(args, Source.find(args, str(folder)), not model.net.can_generate())
+        net, _ = read_net(args, source, not model.net.can_generate())
         stored = {adapters.PREFIX + name: x for name, x in net.state_dict().items()}
     for key, tensor in adapters.trained_state(model.net).items():
         tensor.copy_(stored[key])

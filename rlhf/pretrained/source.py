@@ -1,7 +1,5 @@
 """What can be known of a model without its weights: where it is, its config and its tokenizer."""
 
-import functools
-import json
 import pickle
 import re
 from collections.abc import Iterator
@@ -13,17 +11,12 @@ from typing import Any
 import torch
 
 from rlhf.flags.groups import ModelFlags
-from rlhf.messages import UserError, first_line, notice
+from rlhf.messages import UserError, first_line
+from rlhf.pretrained.files import HEADS, USAGE, folder_of, read_json
+from rlhf.pretrained.origin import TokenizerOrigin
 
 FORMAT = 2  # of everything that a run stores
-USAGE = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
-HEADS = "heads.safetensors"
 NO_LIMIT = 2**31
-notice_once = functools.cache(notice)
-
-
-def read_json(path: Path | str) -> Any:
-    return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
 def read_record(path: Path | str) -> dict[str, Any]:
@@ -32,10 +25,6 @@ def read_record(path: Path | str) -> dict[str, Any]:
         return dict(read_json(path))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from None
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def check_format(stored: dict[str, Any], where: Path | str) -> None:
@@ -117,40 +106,18 @@ class Source:
             return args.source
         return Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
 
-    def options(self, name: str) -> dict[str, Any]:
-        """For the `from_pretrained` of this name."""
-        return self.common | {"revision": self.revisions.get(name) or "main"}
+    def folder(self, name: str | None = None, weights: bool = False) -> Path:
+        """Where its files are. A hub model's `weights` are downloaded only when asked for."""
+        name = name or self.adapter or self.base
+        return folder_of(name, self.revisions.get(name), self.common["cache_dir"], weights)
 
     def file(self, filename: str, where: str | None = None) -> str | None:
-        """The local path of one of its files, downloaded if need be, or None if there is none."""
-        import huggingface_hub as hub
-        from huggingface_hub import errors
-
-        where = where or self.adapter or self.base
-        if Path(where).is_dir():
-            return str(path) if (path := Path(where, filename)).is_file() else None
-        options = {"cache_dir": self.common["cache_dir"], "revision": self.revisions.get(where)}
-        with loading(f"the model {where}"):
-            try:
-                return hub.hf_hub_download(where, filename, **options)
-            except errors.RemoteEntryNotFoundError:
-                return None
-            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-                failure = first_line(error)
-
-        # The hub is away, or wants a login. As in transformers, go on with what is in the cache.
-        def cached(name: str) -> Any:
-            return hub.try_to_load_from_cache(where, name, **options)
-
-        if (known := cached(filename)) is not None:  # its path, or a mark that there is none
-            return known if isinstance(known, str) else None
-        if not hub.is_offline_mode() and filename == HEADS and isinstance(cached(USAGE), str):
-            raise UserError(
-                f"cannot ask the hub for the heads of {where}: {failure}. Try again, or set "
-                "HF_HUB_OFFLINE=1 to go on without them."
-            )
-        if not hub.is_offline_mode():
-            notice_once(f"the hub will not say if {where} has the file {filename}, so none is used")
+        """The path of one of its files, or None if there is none."""
+        if (path := self.folder(where) / filename).is_file():
+            return str(path)
+        is_on_hub = not Path(where or self.adapter or self.base).is_dir()
+        if filename == HEADS and is_on_hub and self.usage().get("heads"):
+            raise UserError(f"the heads of {self.name} are not in the cache. Connect to the hub.")
         return None
 
     def usage(self) -> dict[str, Any]:
@@ -173,18 +140,17 @@ class Source:
         from transformers import AutoConfig
 
         with loading(f"the model {self.base}"):
-            return AutoConfig.from_pretrained(self.base, **self.options(self.base))
+            return AutoConfig.from_pretrained(self.folder(self.base), **self.common)
 
     def tokenizer(self, name: str | None = None) -> Any:
         from transformers import AutoTokenizer
 
         name = name or (self.adapter if self.file("tokenizer_config.json") else None) or self.base
         with loading(f"the tokenizer of {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(name, **self.options(name))
+            tokenizer = AutoTokenizer.from_pretrained(self.folder(name), **self.common)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name} holds no tokenizer. Give --tokenizer_name_or_path.")
-        if path := self.file("tokenizer.model", name):  # read now, for the saved model
-            tokenizer.sentencepiece_file = Path(path).read_bytes()
+        tokenizer.origin = TokenizerOrigin(tokenizer, self.folder(name))
         return tokenizer
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.pretrained.source import USAGE, read_json, write_json
+from rlhf.pretrained.files import USAGE, read_json, write_json
 
 RECORD = ".written"
 MARKERS = ("config.json", "adapter_config.json")  # without one of these, nothing opens as a model
@@ -56,5 +56,5 @@ def is_checkpoint(folder: Path) -> bool:
 def is_run_output(path: Path) -> bool:
     if any(p.name in TRACKERS and has_settings(p.parent) for p in (path, *path.parents)):
         return True
-    is_result = path.name in LOGS or MODEL_FILE.fullmatch(path.name)
-    return is_checkpoint(path.parent) or bool(is_result and path.name in written_in(path.parent))
+    may_be = (path.parent / RECORD).exists() or path.name in LOGS or MODEL_FILE.fullmatch(path.name)
+    return is_checkpoint(path.parent) or bool(may_be and path.name in written_in(path.parent))

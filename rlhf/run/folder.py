@@ -20,8 +20,9 @@ from safetensors import SafetensorError
 
 from rlhf.ddp import gather
 from rlhf.messages import UserError, first_line, notice
+from rlhf.pretrained.files import read_json, write_json
 from rlhf.pretrained.fingerprints import checksum
-from rlhf.pretrained.source import check_format, read_json, read_record, write_json
+from rlhf.pretrained.source import check_format, read_record
 from rlhf.pretrained.written import (
     LOGS,
     MARKERS,

@@ -11,7 +11,7 @@ from rlhf.flags.groups import RunFlags, SamplingFlags, TrainingFlags
 from rlhf.flags.values import FROM_PYTHON, declared, recorded
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
-from rlhf.pretrained.source import USAGE
+from rlhf.pretrained.files import USAGE
 from rlhf.run.folder import Folder
 
 ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "max_steps", "learning_rate")
@@ -23,6 +23,26 @@ SCRIPTS_FLAGS = """adap_kl_ctrl alpha awac_scale beta center cliprange cliprange
     nll_on_prompt ppo_epochs ratio_threshold reward_baseline reward_column reward_input
     shared_q_head standardize_rewards steps_for_target_q_sync target_kl tau teacher_name_or_path
     two_qs vf_coef""".split()
+WITH_TOWER = """```python
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+path = "."  # this folder, or its name on the hub
+config = PeftConfig.from_pretrained(path)
+base = AutoModelForImageTextToText.from_pretrained(
+    config.base_model_name_or_path, revision=config.revision
+)
+model = PeftModel.from_pretrained(base, path)
+tokenizer = AutoTokenizer.from_pretrained(path)
+```
+"""
+MERGE = """llama.cpp and vLLM refuse an adapter that also trains whole modules, as this does.
+With plain-rlhf installed, merge it first:
+
+```bash
+python -m rlhf.merge --model_name_or_path . --output_dir ../merged
+```
+"""
 STEERING = """That model is not steered. With plain-rlhf installed, this applies its Q heads:
 
 ```python
@@ -95,8 +115,11 @@ def evaluation(log: Path) -> list[str]:
     return ["## Evaluation", "", *(f"| {' | '.join(cells)} |" for cells in table), ""]
 
 
-def usage(generates: bool, is_adapter: bool) -> list[str]:
+def usage(net: Any, is_adapter: bool) -> list[str]:
+    generates = net.can_generate()
     task = "CausalLM" if generates else "SequenceClassification"
+    if generates and is_adapter and net.stored_paths:
+        return [WITH_TOWER]
     auto = f"AutoPeftModelFor{task}" if is_adapter else f"AutoModelFor{task}"
     labels = ", num_labels=1, ignore_mismatched_sizes=True" if is_adapter and not generates else ""
     return [
@@ -141,10 +164,12 @@ def model_card(args: TrainingFlags, data: Data, model: Backbone, base: str, fold
         "",
         *("```toml", *settings(args, data.total_steps), "```", ""),
         *evaluation(folder.path / "metrics.jsonl"),
-        *("## Use", "", *usage(generates, is_adapter)),
+        *("## Use", "", *usage(model.net, is_adapter)),
     ]
     if is_adapter and not hub_name(base):
         lines += ["The adapter needs that local model, whose path is in `adapter_config.json`.", ""]
+    if is_adapter and generates and model.net.adapter_config.get("modules_to_save"):
+        lines.append(MERGE)
     if isinstance(model.heads, ILQLHeads):
         beta = (getattr(args, "decode_beta", None) or [1.0])[-1]
         sampling = args if isinstance(args, SamplingFlags) else SamplingFlags()

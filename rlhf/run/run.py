@@ -19,8 +19,8 @@ from rlhf.ddp import gather, rank, world_size
 from rlhf.flags.groups import LOGGED_ROLLOUTS, GenerativeFlags, TrainingFlags
 from rlhf.messages import UserError, first_line, notice, say
 from rlhf.model import Backbone
+from rlhf.pretrained.files import USAGE
 from rlhf.pretrained.load import choose_device
-from rlhf.pretrained.source import USAGE
 from rlhf.run import active, ranks
 from rlhf.run.commands import evaluation_commands, resume_command
 from rlhf.run.folder import CannotSave
@@ -147,6 +147,8 @@ class Run:
                 torch.manual_seed(rng.randint(2**31 - 1))
                 self.current = Step(self.guard.counts.updates)
                 yield self.step
+                if self.model.device.type == "mps":  # it keeps a graph for every shape until then
+                    torch.mps.empty_cache()
                 self.finished_step, taken = self.step, self.step - self.saver.first_step
                 if taken == 1:
                     self.guard.report_untrained()

@@ -22,10 +22,11 @@ from rlhf.flags.groups import SamplingFlags, TrainingFlags
 from rlhf.flags.values import declared
 from rlhf.messages import UserError, first_line, notice
 from rlhf.model import Backbone, Policy
+from rlhf.pretrained.files import write_json
 from rlhf.pretrained.fingerprints import fingerprint
 from rlhf.pretrained.policies import refuse_unlearnable
-from rlhf.pretrained.save import merged_model, restore_weights, save_model, stop_at
-from rlhf.pretrained.source import FORMAT, Source, write_json
+from rlhf.pretrained.save import restore_weights, save_model, stop_at
+from rlhf.pretrained.source import FORMAT, Source
 from rlhf.pretrained.written import add_written
 from rlhf.rollout import RewardScale
 from rlhf.run import settings
@@ -266,10 +267,7 @@ class Saver:
         for merges in [*stages, True] if args.merge_lora else stages:
             dtype = getattr(torch, args.save_dtype) if merges == args.merge_lora else None
             with self.folder.writing() as folder:
-                model = (
-                    merged_model(self.model, self.data.tokenizer, args) if merges else self.model
-                )
-                save_model(model, self.data.tokenizer, usage, folder, dtype)
+                save_model(self.model, self.data.tokenizer, usage, folder, dtype, merges)
             self.folder.publish_model()
         text = model_card(args, self.data, self.model, self.base, self.folder)
         self.folder.publish_model_card(text)

@@ -13,8 +13,9 @@ from rlhf.ddp import world_size
 from rlhf.flags.groups import ScoringFlags, TrainingFlags
 from rlhf.flags.values import as_of, declared, recorded
 from rlhf.messages import UserError, notice
+from rlhf.pretrained.files import USAGE, read_json
 from rlhf.pretrained.fingerprints import checksum, fingerprint
-from rlhf.pretrained.source import USAGE, Source, read_json
+from rlhf.pretrained.source import Source
 from rlhf.pretrained.written import is_run_output
 from rlhf.run.folder import STATE, Folder
 

@@ -4,7 +4,6 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub as hub
 import pytest
 import torch
 import transformers as hf
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from rlhf.flags.groups import ModelFlags, TuningFlags
 from rlhf.messages import UserError
 from rlhf.pretrained import load, load_policy, new_reward_model
-from rlhf.pretrained.source import Source, position_limit
+from rlhf.pretrained.source import position_limit
 from tests import running, tiny
 from tests.test_reward import scorer
 
@@ -105,38 +104,6 @@ def test_an_encoders_positions_without_its_tokenizers_help(monkeypatch, family, 
     net(torch.full((1, want), 5))
     with pytest.raises((IndexError, RuntimeError)):
         net(torch.full((1, want + 1), 5))
-
-
-@pytest.fixture
-def cached(tmp_path, monkeypatch):
-    """Puts a folder in the hub's cache as org/model, behind a hub that answers with an error."""
-
-    def make(folder, error, without=""):
-        repo, commit = tmp_path / "cache/models--org--model", "a" * 40
-        shutil.copytree(folder, repo / "snapshots" / commit, ignore=shutil.ignore_patterns(without))
-        (repo / "refs").mkdir()
-        (repo / "refs/main").write_text(commit, encoding="utf-8")
-
-        def download(*_, **__):
-            raise error.__new__(error)
-
-        monkeypatch.setattr(hub, "hf_hub_download", download)
-        monkeypatch.setattr(hub, "is_offline_mode", lambda: False)
-        return ModelFlags(model_name_or_path="org/model", cache_dir=str(tmp_path / "cache"))
-
-    return make
-
-
-def test_a_cached_gated_model_needs_no_token(cached, saved):
-    args = cached(saved(), hub.errors.GatedRepoError)
-    assert load_policy(args, Source.of(args).tokenizer()).vocab_size == len(tiny.tokenizer())
-
-
-@pytest.mark.parametrize("error", ["HfHubHTTPError", "LocalEntryNotFoundError"])
-def test_an_outage_does_not_drop_the_heads(cached, train, error):
-    args = cached(train("ppo", max_steps=1), getattr(hub.errors, error), "heads.safetensors")
-    with pytest.raises(UserError, match="cannot ask the hub for the heads.*HF_HUB_OFFLINE"):
-        Source.of(args).file("heads.safetensors")
 
 
 def test_a_model_that_overflows_float16(tmp_path, monkeypatch):

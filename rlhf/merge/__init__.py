@@ -1,0 +1,1 @@
+"""`python -m rlhf.merge`: from an adapter to a whole model."""

@@ -1,0 +1,55 @@
+"""Merge an adapter into its base model, on the CPU, and save the whole model in a new folder."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rlhf.flags import flag
+from rlhf.flags.groups import ModelFlags
+from rlhf.flags.values import complete
+from rlhf.messages import UserError, say
+from rlhf.model import Backbone
+from rlhf.pretrained.files import HEADS, read_json
+from rlhf.pretrained.load import load_net
+from rlhf.pretrained.save import save_model, stop_at
+from rlhf.pretrained.source import Source
+from rlhf.run import launch
+
+
+@dataclass
+class Args(ModelFlags):
+    """merging"""
+
+    output_dir: str = flag("", "a new folder")
+    save_dtype: str = flag("float32", "of what changes", choices=["float32", "bfloat16", "float16"])
+
+
+def main(args: Args) -> Path:
+    complete(args)
+    source, output = Source.of(args), Path(args.output_dir)
+    if not args.output_dir or output.exists():
+        raise UserError("give a folder that does not exist yet as --output_dir.")
+    if not source.adapter:
+        raise UserError(f"{source.name} is a whole model already. Give an adapter.")
+    tokenizer = source.tokenizer(args.tokenizer_name_or_path)
+    is_classifier = read_json(source.folder() / "adapter_config.json").get("task_type") == "SEQ_CLS"
+    net, _ = load_net(args, source, tokenizer, is_classifier)
+    if is_classifier:
+        net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    elif path := source.file("generation_config.json"):
+        ends = read_json(path).get("eos_token_id", [])
+        stop_at(net, ends if isinstance(ends, list) else [ends])
+
+    output.mkdir(parents=True)
+    dtype = getattr(torch, args.save_dtype)
+    save_model(Backbone(net, torch.float32), tokenizer, source.usage(), output, dtype, merge=True)
+    if heads := source.file(HEADS):
+        shutil.copyfile(heads, output / HEADS)
+    say(f"saved to {output}")
+    return output
+
+
+if __name__ == "__main__":
+    launch(main, Args)

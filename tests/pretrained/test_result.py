@@ -1,0 +1,183 @@
+"""A result is the starting folder, with only what training changed."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from benchmarks import families
+from rlhf.merge import __main__ as merge
+from rlhf.messages import UserError
+from rlhf.pretrained import load_policy, tensors
+from rlhf.pretrained.save import save_model
+from tests import running, tiny
+
+MERGED = {"use_peft": True, "merge_lora": True}
+IDS = torch.tensor([[3, 4, 5, 6]])
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+@pytest.fixture
+def start(saved, tmp_path):
+    """As an older transformers saved it, in bf16, with files that we know nothing of."""
+    folder = shutil.copytree(saved("llama", tie_word_embeddings=True), tmp_path / "start")
+    config = read(folder / "config.json")
+    del config["rope_parameters"], config["dtype"]
+    config |= {"rope_theta": 777.0, "torch_dtype": "bfloat16", "unheard_of": [1]}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    weights = {k: x.bfloat16() for k, x in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {"mtp.w": torch.ones(2).half()}, folder / "model.safetensors")
+    for name in ("LICENSE", "odd.params", "notes.jsonl", ".env", "README.md", "model.onnx"):
+        (folder / name).write_text(name, encoding="utf-8")
+    return folder
+
+
+@pytest.mark.parametrize("flags", [{}, MERGED], ids=["whole", "merged"])
+def test_only_the_trained_weights_and_their_type_change(train, start, flags):
+    folder = train("sft", model=start, **flags)
+    assert read(folder / "config.json") == read(start / "config.json") | {"torch_dtype": "float32"}
+    for name in ("LICENSE", "odd.params", "tokenizer.json", "tokenizer_config.json"):
+        assert (folder / name).read_bytes() == (start / name).read_bytes()
+    assert not any((folder / name).exists() for name in ("notes.jsonl", ".env", "model.onnx"))
+    before, after = (load_file(f / "model.safetensors") for f in (start, folder))
+    assert before.keys() == after.keys()
+    for key in before:
+        is_trained = "_proj" in key if flags else key != "mtp.w"
+        assert (after[key].dtype == torch.float32) == is_trained
+        assert torch.equal(before[key], after[key].to(before[key].dtype)) or is_trained
+
+
+def test_a_runs_result_passes_on_nothing_that_was_put_beside_it(train, start):
+    (first := train("sft", model=start)).joinpath("secret.json").write_bytes(b"{}")
+    second = train("sft", model=first)
+    assert (second / "LICENSE").exists() and not (second / "secret.json").exists()
+
+
+@pytest.mark.parametrize("flags", [{}, MERGED], ids=["whole", "merged"])
+def test_a_new_template_and_its_tokens_reach_every_reader(train, start, flags):
+    folder = train("sft", model=start, template_name="chatml", **flags)
+    old, new = (read(f / "tokenizer.json") for f in (start, folder))
+    assert old | {"added_tokens": new["added_tokens"]} == new
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert ids == tokenizer.encode(text) and ids[0] == len(tokenizer) - 2
+    net = hf.AutoModelForCausalLM.from_pretrained(folder)
+    assert (
+        net(IDS).logits.shape[-1] == len(tokenizer)
+        and net.config.rope_parameters["rope_theta"] == 777
+    )
+    assert len(tokenizer) - 1 in net.generation_config.eos_token_id
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"modules_to_save": "embed_tokens"}, {"modules_to_save": "lm_head"}]
+    + [{"target_modules": ["q_proj", "lm_head"]}],
+)
+def test_a_merge_in_shards_equals_peft(train, start, tmp_path, monkeypatch, flags):
+    peft = pytest.importorskip("peft")
+    adapter = train("sft", model=start, use_peft=True, learning_rate=0.01, **flags)
+    assert ("rlhf.merge" in (adapter / "README.md").read_text("utf-8")) == (
+        "modules_to_save" in flags
+    )
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 20_000)
+    folder = merge.main(merge.Args(model_name_or_path=adapter, output_dir=tmp_path / "merged"))
+    assert len(list(folder.glob("model-*-of-*.safetensors"))) > 1
+    base = hf.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
+    want = peft.PeftModel.from_pretrained(base, adapter)(IDS).logits
+    got = hf.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["bare names", "pickle"])
+def test_older_forms_of_weights_give_the_same_result(train, saved, tmp_path, form):
+    start = shutil.copytree(saved(), tmp_path / "start")
+    weights = {k: x.clone() for k, x in load_file(start / "model.safetensors").items()}
+    (start / "model.safetensors").unlink()
+    if form == "pickle":
+        weights["lm_head.weight"] = weights["transformer.wte.weight"]
+        torch.save(weights, start / "pytorch_model.bin")
+    else:
+        weights = {key.removeprefix("transformer."): x for key, x in weights.items()}
+        save_file(weights, start / "model.safetensors")
+    for flags in ({}, MERGED):
+        folders = [train("sft", model=model, **flags) for model in (start, saved())]
+        assert load_file(folders[0] / "model.safetensors").keys() == weights.keys()
+        got, want = (hf.AutoModelForCausalLM.from_pretrained(f)(IDS).logits for f in folders)
+        torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["glm4_moe", "nemotron_h", "ernie4_5_moe"])
+def test_a_router_runs_and_is_saved_in_fp32(tmp_path, family, lora):
+    start = families.save_tiny(family, tmp_path / "start")
+    flags = families.flags(start, torch_dtype="bfloat16", use_peft=lora)
+    policy, stock = load_policy(flags, families.tokenizer()), families.plain(start)
+    name = next(name for name, _ in stock.named_modules() if name.endswith(".gate"))
+    x = torch.randn(1, 500, families.VOCABULARY)
+    with policy.autocast():
+        got = policy.net.get_submodule(name)(x)
+    torch.testing.assert_close(got, stock.get_submodule(name)(x), atol=0, rtol=0)
+
+    families.train_a_step(policy)
+    (output := tmp_path / "result").mkdir()
+    save_model(policy, families.tokenizer_of(start), {}, output, torch.bfloat16, merge=True)
+    for key, x in load_file(output / "model.safetensors").items():
+        assert (x.dtype == torch.float32) == (".gate.weight" in key or "e_score" in key), key
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "llama4"])
+def test_adapters_have_the_checkpoints_names_and_mean_the_language_model(tmp_path, family):
+    peft, start = pytest.importorskip("peft"), families.save_tiny(family, tmp_path / "start")
+    flags = families.flags(start, use_peft=True, target_modules=["q_proj", "v_proj"])
+    policy = load_policy(flags, families.tokenizer())
+    families.train_a_step(policy)
+    (ours := tmp_path / "ours").mkdir()
+    save_model(policy, families.tokenizer_of(start), {}, ours)
+    assert all("language_model." in key for key in load_file(ours / "adapter_model.safetensors"))
+
+    served = peft.PeftModel.from_pretrained(families.plain(start), ours)
+    served.save_pretrained(theirs := tmp_path / "theirs")
+    want = families.logprobs_of(served)
+    assert not torch.allclose(want, families.logprobs_of(families.plain(start)), atol=1e-3)
+    for model in (
+        policy,
+        *(load_policy(families.flags(x), families.tokenizer()) for x in (ours, theirs)),
+    ):
+        families.same(model(model.collate(families.EXAMPLES)).logp, want)
+
+
+def test_adapters_with_a_tower_or_with_the_names_that_we_once_wrote(tmp_path):
+    peft, start = pytest.importorskip("peft"), families.save_tiny("qwen3_5", tmp_path / "start")
+    config = {"target_modules": ["q_proj", "qkv"], "init_lora_weights": False}
+    text_part = families.plain(start, hf.AutoModelForCausalLM)
+    for i, base in enumerate([text_part, families.plain(start)]):
+        model = peft.get_peft_model(base, peft.LoraConfig(**config)).eval()
+        model.peft_config["default"].init_lora_weights = True
+        model.save_pretrained(folder := tmp_path / str(i))
+        if base is not text_part:
+            with pytest.raises(UserError, match="visual.*Merge it with peft"):
+                load_policy(families.flags(folder), families.tokenizer())
+            for name, weight in model.named_parameters():
+                weight.data *= "visual" not in name or "lora_B" not in name
+            model.save_pretrained(folder)
+        policy = load_policy(families.flags(folder), families.tokenizer())
+        families.same(policy(policy.collate(families.EXAMPLES)).logp, families.logprobs_of(model))
+
+
+def test_a_resumed_adapter_of_a_model_with_a_tower_is_the_same(train, tmp_path):
+    start = families.save_tiny("qwen3_5", tmp_path / "start")
+    tiny.tokenizer().save_pretrained(start)  # it has more tokens, so the embeddings train too
+    flags = {"model": start, "use_peft": True}
+    folder = train("sft", max_steps=1, save_steps=1, **flags)
+    train("sft", folder, max_steps=2, save_steps=1, resume=True, **flags)
+    want = running.weights(train("sft", max_steps=2, **flags))
+    torch.testing.assert_close(running.weights(folder), want, atol=0, rtol=0)
