@@ -61,6 +61,7 @@ evidence: $(VENV)/dev
 	$(BIN)/python -m benchmarks.learn_ppo --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_ilql --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_arithmetic
+	$(BIN)/python -m benchmarks.learn_calculator
 	$(BIN)/python -m benchmarks.learn_walks
 	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)
 

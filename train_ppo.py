@@ -3,14 +3,15 @@
 Each step samples and scores a batch of rollouts, then makes several passes of updates on them:
 
     r_t  = −κ·(log π_old − log π_ref), plus the score at an answer's last token
-    Â    = whitened GAE(r, v_old)           G = GAE(r, v_old) + v_old           ρ = π / π_old
+    Â    = GAE(r, v_old) − its mean         G = GAE(r, v_old) + v_old           ρ = π / π_old
     L_π  = max(−Â·ρ, −Â·clip(ρ, 1 ± ε))
     L_v  = ½·max((v − G)², (clip(v, v_old ± ε_v) − G)²)
     loss = mean over answer tokens of L_π + vf_coef·L_v
 
 π_ref is the policy as it began. The scores' running mean is taken out, and r is divided by their
 spread (standard deviation), so the defaults suit a reward of any size. LoRA trains, and the result
-is merged. recipes/ppo_sharegpt.toml has MedicalGPT's settings, on TRL.
+is merged. recipes/ppo_sharegpt.toml has MedicalGPT's settings, on TRL, which
+leave r as it is and whiten Â.
 
     python train_ppo.py                 # the demo
     torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\
