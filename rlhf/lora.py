@@ -41,7 +41,11 @@ class LoRA(nn.Module):
 
     def down(self, x: Tensor) -> Tensor:
         # Models here stay in eval(); a pass is a training pass when it records gradients.
-        return self.scale * self.lora_A(F.dropout(x, self.dropout, torch.is_grad_enabled()))
+        if not (self.dropout and torch.is_grad_enabled()):
+            return self.scale * self.lora_A(x)
+        if x.is_mps:  # activation checkpointing repeats the CPU's random numbers, but not a Mac's
+            return self.scale * self.lora_A(x * F.dropout(torch.ones(x.shape), self.dropout).to(x))
+        return self.scale * self.lora_A(F.dropout(x, self.dropout))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base(x) + self.lora_B(self.down(x))

@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -240,27 +238,8 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
     if args.compile:
         compile_blocks(adapters.blocks_of(net))
     if args.gradient_checkpointing:  # transformers' own does nothing in eval()
-        options: Any = {"context_fn": same_mps_noise} if choose_device(args).type == "mps" else {}
         for block in adapters.blocks_of(net):
-            block.forward = functools.partial(
-                checkpoint, block.forward, use_reentrant=False, **options
-            )
-
-
-def same_mps_noise() -> tuple[Any, Any]:
-    """Contexts for a block's forward and its repeat, as torch does not restore MPS's noise."""
-    before = torch.mps.get_rng_state()
-
-    @contextmanager
-    def again() -> Iterator[None]:
-        now = torch.mps.get_rng_state()
-        torch.mps.set_rng_state(before)
-        try:
-            yield
-        finally:
-            torch.mps.set_rng_state(now)
-
-    return nullcontext(), again()
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def cast_input(dtype: torch.dtype, layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

@@ -147,8 +147,8 @@ class Run:
                 torch.manual_seed(rng.randint(2**31 - 1))
                 self.current = Step(self.guard.counts.updates)
                 yield self.step
-                if self.model.device.type == "mps":  # it keeps a graph for every shape until then
-                    torch.mps.empty_cache()
+                if self.model.device.type == "mps" and torch.backends.mps.is_built():
+                    torch.mps.empty_cache()  # or it keeps a graph for every shape that it has seen
                 self.finished_step, taken = self.step, self.step - self.saver.first_step
                 if taken == 1:
                     self.guard.report_untrained()
