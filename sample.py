@@ -33,6 +33,7 @@ from rlhf.pretrained.save import stop_at
 from rlhf.run import Reward, Sample, converse, launch
 from rlhf.run.metrics import conversation_details, pass_at_k, reward_summary, standard_error
 from rlhf.run.sampler import sampling_of
+from rlhf.run.samples import variants
 from rlhf.run.scoring import check_reward
 
 
@@ -158,10 +159,12 @@ def write_completions(
     if path := args.output_file:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     samples: list[Sample] = []
+    keys = variants(prompts, [prompt.turns[-1]["content"] for prompt in prompts])
     with open(path, "w", encoding="utf-8") if path else nullcontext(sys.stdout) as file:
         for start in tqdm(range(0, len(prompts), size), unit="chunk", disable=not path):
             for s in complete(prompts[start : start + size], start):
                 row = {"prompt": s.prompt.turns[-1]["content"], "completion": s.completion.text}
+                row |= keys[len(samples) // args.num_samples]
                 row |= {"transcript": s.transcript, "ended_by": s.ended_by} if s.ended_by else {}
                 row |= {"reward": s.reward} if args.has_reward else {}
                 row |= {"reward_parts": s.reward_parts} if s.reward_parts else {}

@@ -39,7 +39,8 @@ def train() -> list[Row]:
 
 
 def many() -> list[Row]:
-    return pairs(600, "many")
+    """Enough for SFT to be mostly right. With 600 it makes no mistake for RL to act on."""
+    return pairs(350, "many")
 
 
 def more() -> list[Row]:

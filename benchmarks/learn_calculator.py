@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks import common
 from benchmarks.learn_arithmetic import TASK, answers
 from benchmarks.learn_defaults import train_once
+from recipes import arithmetic
 
 CALCULATOR = f"{common.ROOT}/examples/train_tool.py:calculator"
 RL = {"train_file": f"{TASK}:train", "reward_fn": f"{TASK}:correct"}
@@ -36,11 +37,21 @@ def main() -> None:
         folder = work / f"tool-{seed}"
         train_once("examples.train_tool", folder, model_name_or_path=sft, seed=seed, **RL)
         measure(f"then GRPO with the calculator, seed {seed}", folder, reply_fn=CALCULATOR)
-    flags = {"model_name_or_path": common.CHAT_MODEL, "seed": args.seeds[0]}
-    alone = train_once(
-        "examples.train_grpo", work / "alone", **flags, **RL | {"max_new_tokens": "24"}
-    )
-    measure("GRPO with no calculator", alone)
+
+    # The baseline has the same sixteen problems and the same RL, and must calculate for itself.
+    rows = []
+    for row in arithmetic.with_calculator():
+        question, *turns = row["messages"]
+        answer = {
+            "role": "assistant",
+            "content": "{} {}. {}".format(*(t["content"] for t in turns)),
+        }
+        rows.append({"messages": [question, answer]})
+    flags["train_file"] = str(common.write_rows(work / "alone.jsonl", rows))
+    sft = train_once("train_sft", work / "sft-alone", **flags, max_steps=6)
+    longer = RL | {"max_new_tokens": "24", "seed": args.seeds[0], "model_name_or_path": sft}
+    alone = train_once("examples.train_grpo", work / "grpo-alone", **longer)
+    measure("SFT and GRPO with no calculator", alone)
 
 
 if __name__ == "__main__":

@@ -147,13 +147,14 @@ def main(args: Args) -> Path:
                     if reference and one_update:
                         metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
                 totals = metrics.total()
-                totals["ppo/policy/ratio"] += 1 - count_answer_tokens(trained) / n_tokens  # idle: 1
+                share = count_answer_tokens(trained) / n_tokens  # which the statistics cover
+                totals["ppo/policy/ratio"] += 1 - share
 
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-                too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
+                too_far = 0 < args.max_step_kl * share < totals["ppo/policy/approxkl"]
                 if too_far:  # from π_old already, so drop this update and the rest of the step's
-                    run.count_stopped(totals["ppo/policy/approxkl"])
+                    run.count_stopped(totals["ppo/policy/approxkl"] / share)
                 elif math.isfinite(norm):
                     optimizer.step()
                 else:

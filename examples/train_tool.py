@@ -37,14 +37,20 @@ from rlhf.run import PolicySampler, Reward, Run, launch
 from rlhf.run.metrics import mean_of, sampler_gap
 from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 
+CALL = re.compile(r"((?:[-+−*/^×÷·%()\d.,$ ]|\bx\b|\\times|\\cdot|\\div)+)=\s*\Z")
+WHOLE = re.compile(r"[-−]?[($.\d].*[^\d.,() ].*\d")  # it opens with a number, and has an operator
+
 
 def calculator(messages: list[dict[str, str]]) -> dict[str, str] | None:
     """A turn that ends in a calculation and "=" gets the result. Any other is the answer."""
-    call = re.search(r"([-\d($][-+*/^×÷()\d.,$ ]*)=\s*\Z", messages[-1]["content"])
+    call = CALL.search(messages[-1]["content"])
     if not call:
         return None
+    expression = call[1].lstrip(" ,").removeprefix(". ")
+    if not WHOLE.match(expression):  # as in "12 eggs - 5 =", of which only a tail is a calculation
+        return {"role": "tool", "content": "error: write only the calculation, as 2 * 3 ="}
     try:
-        return {"role": "tool", "content": decimal(calculate(call[1]))}
+        return {"role": "tool", "content": decimal(calculate(expression))}
     except ValueError as error:
         return {"role": "tool", "content": f"error: {error}"}
 
@@ -161,13 +167,14 @@ def main(args: Args) -> Path:
                     if reference and one_update:
                         metrics.add(kl_and_entropy(old.logp, old.ref_logp, len(minibatch)))
                 totals = metrics.total()
-                totals["ppo/policy/ratio"] += 1 - count_answer_tokens(trained) / n_tokens  # idle: 1
+                share = count_answer_tokens(trained) / n_tokens  # which the statistics cover
+                totals["ppo/policy/ratio"] += 1 - share
 
                 scaler.unscale_(optimizer)
                 norm = clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf).item()
-                too_far = 0 < args.max_step_kl < totals["ppo/policy/approxkl"]
+                too_far = 0 < args.max_step_kl * share < totals["ppo/policy/approxkl"]
                 if too_far:  # from π_old already, so drop this update and the rest of the step's
-                    run.count_stopped(totals["ppo/policy/approxkl"])
+                    run.count_stopped(totals["ppo/policy/approxkl"] / share)
                 elif math.isfinite(norm):
                     optimizer.step()
                 else:

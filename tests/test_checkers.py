@@ -27,6 +27,17 @@ READ = {
     "Answer:17": 17,
     "19 - 4 = 15!": 15,
     "a 6-pack": 6,
+    "It costs 3 * 6 = US$18": 18,
+    "答案是18个": 18,
+    "So *18*.": 18,
+    "about 2.5 million": 2500000,
+    "\\boxed{\\textbf{18}}": 18,
+    "\\boxed{90^\\circ}": 90,
+    "\\boxed{18\\,\\text{km}}": 18,
+    "\\boxed{18\\ \\text{cm}^2}": 18,
+    "\\boxed{\\frac12}": 0.5,
+    "\\boxed{- 5}": -5,
+    "#### 18 dollars\n\nQuestion: Tom has 5": 18,
     "So $\\boxed{31}$ cups on 4 trays.": 31,
     "\\boxed{3}? No: \\boxed{x = 5{,}600}": 5600,
     "\\(\\boxed{5\\,600 \\text{ cups}}\\)": 5600,
@@ -39,6 +50,7 @@ READ = {
 }
 UNREAD = ["", "many", "2^3", "at 5:30", "3,5", "1,2,3", "1.2.3", "10-4", "3*4", "1/0", "4 7"]
 UNREAD += ["\\sqrt{2}", "\\boxed{2\\pi}", "\\boxed{3, 4}", "\\boxed{7", "<think>it is 5"]
+UNREAD += ["5 \\pi", "5π", "5²", "\\sqrt 2", "√2", "3½", "\\boxed{5 \\pi}", "\\boxed{5²}"]
 UNREAD += ["9" * 5000, "1e9999", "1" + "ab" * 50 + "1"]  # these could take for ever
 
 

@@ -53,6 +53,15 @@ def test_two_models_give_what_the_run_itself_said(train, saved, tmp_path, capsys
     assert "9 ties" not in own
 
 
+def test_rows_that_end_alike_are_told_apart(saved, tmp_path, capsys):
+    rows = [{"prompt": "guess", "secret": i % 3} for i in range(6)]
+    words = ["--model_name_or_path", saved(), "--reward_fn", running.REWARD_FN]
+    words += ["--prompts_file", tiny.write(tmp_path / "a.jsonl", rows), "--max_new_tokens", 2]
+    running.call("sample", [*words, "--output_file", tmp_path / "out.jsonl"])
+    main([str(tmp_path / "out.jsonl")] * 2)
+    assert "over 3 prompts" in capsys.readouterr().out
+
+
 def interrupt_in_step_2():
     from rlhf.run import Run
 

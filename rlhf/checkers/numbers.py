@@ -11,15 +11,23 @@ NUMBER = re.compile(
     rf"(?:/(?P<bottom>{DIGITS}))?"
 )
 # A number with all that touches it, so that no part of "2^3", "5:30" or "3,5" passes for a number.
-TERM = re.compile(r"(?:[\w.,:/^{}\\+*×-]|(?<=\d) (?=\d))+")
-UNIT = re.compile(r"(?:[-/]?[^\W\d_])*[.,:]*\Z")  # as in "12km/h." and "6-pack"
+TERM = re.compile(r"(?:[\w.,:/^{}\\+*×π√²³¼-¾⅐-⅞-]|(?<=\d) (?=\d))+", re.ASCII)
+UNIT = re.compile(r"(?:[-/]?[A-Za-z])*[.,:*]*\Z")  # as in "12km/h." and "6-pack"
+WORDS = re.compile(r"(?: *[A-Za-z][A-Za-z /]*(?:\^\d|[²³])?)?\.?")  # as in "12 square cm."
 SPELLINGS = {  # in the order in which they are rewritten
     r"[−–]": "-",
     r"(?<=\D):": " ",
-    r"\\?[$€£¥%]|\*\*(?!\d)|(?<!\d)\*\*|\\[()\[\]]": "",
+    r"\b[A-Z]{1,2}\$|\\?[$€£¥%°]|\^\\circ|\^\{\\circ\}|\*\*(?!\d)|(?<!\d)\*\*|\\[()\[\]]": "",
     r"(?<=\d)(?:\{,\}|\\,|,\\!|[\u00a0\u2009\u202f])(?=\d)": ",",
+    r"\\(?:textbf|mathbf|boldsymbol)\{([^{}]*)\}": r"\1",
     r"\\(?:text|mathrm)\{([^{}]*)\}": r" \1",
+    r"(?:\\[,;! ]| )+": " ",
+    r"(?<=\d) thousand\b": "e3",
+    r"(?<=\d) million\b": "e6",
+    r"(?<=\d) billion\b": "e9",
+    r"(?<=\d) (?=\\pi|\\sqrt|[π√])|(?<=\\sqrt) |(?<=√) ": "",
     r"(?<=\d)(?=\\[dt]?frac)": " ",
+    r"\\[dt]?frac(\d)(\d)": r"\1/\2",
     r"\\[dt]?frac\{([\d.,-]+)\}\{([\d.,]+)\}": r"\1/\2",
     r"(?<=\d) ?/ ?(?=\d)": "/",
 }
@@ -44,10 +52,16 @@ def value_of(text: str) -> Fraction | None:
     return -size if found["sign"] == "-" else size
 
 
+def lone_number(text: str) -> Fraction | None:
+    """The number that a plain text is, but for a unit."""
+    found = NUMBER.match(text := text.strip().replace("- ", "-", 1))
+    return value_of(found[0]) if found and WORDS.fullmatch(text, found.end()) else None
+
+
 def numbers_in(text: str) -> list[Fraction | None]:
     """One for each term with a digit, unless that is a word, as "cm^2" is."""
     terms = [term.lstrip(",*") for term in TERM.findall(text) if re.search(r"\d", term)]
-    terms = [term for term in terms if not term[0].isalpha()]
+    terms = [term for term in terms if not re.match("[A-Za-z]", term)]
     return [value_of(UNIT.sub("", term[: 2 * LONGEST], count=1)) for term in terms]
 
 
@@ -67,10 +81,9 @@ def final_number(text: str) -> Fraction | None:
     """
     text = plain(text.rpartition("</think>")[2].partition("<think>")[0])
     if "\\boxed{" in text:
-        numbers = numbers_in(last_box(text).rpartition("=")[2])
-        return numbers[0] if len(numbers) == 1 else None
+        return lone_number(last_box(text).rpartition("=")[2])
     for marked in re.findall("####(.*)", text):
-        if (number := value_of(marked.strip().removesuffix("."))) is not None:
+        if (number := lone_number(marked)) is not None:
             return number
     headless = re.sub(r"(?m)^#+ *[^\W\d].*\n", "", text)  # the 1 of "#### Step 1" is no answer
     return next(reversed(numbers_in(headless)), None)

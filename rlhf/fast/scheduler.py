@@ -30,7 +30,10 @@ def twins_among(jobs: list[Job], share: bool) -> list[Twins]:
 
 
 def fewest_moves(old_places: list[int]) -> list[int]:
-    """An order of these entries in which as many as possible stay in their old place."""
+    """An order of these entries in which as many as possible stay in their old place.
+
+    Samples that have just parted share an old place, and one of them can stay.
+    """
     stay = {place: i for i, place in enumerate(old_places) if place < len(old_places)}
     moving = [i for i, place in enumerate(old_places) if stay.get(place) != i]
     return [stay[place] if place in stay else moving.pop() for place in range(len(old_places))]

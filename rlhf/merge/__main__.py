@@ -12,7 +12,7 @@ from rlhf.flags.values import complete
 from rlhf.messages import UserError, say
 from rlhf.model import Backbone
 from rlhf.pretrained.files import HEADS, read_json
-from rlhf.pretrained.load import load_net
+from rlhf.pretrained.load import load_net, refuse_unmergeable
 from rlhf.pretrained.save import save_model, stop_at
 from rlhf.pretrained.source import Source
 from rlhf.run import launch
@@ -36,6 +36,7 @@ def main(args: Args) -> Path:
     tokenizer = source.tokenizer(args.tokenizer_name_or_path)
     is_classifier = read_json(source.folder() / "adapter_config.json").get("task_type") == "SEQ_CLS"
     net, _ = load_net(args, source, tokenizer, is_classifier)
+    refuse_unmergeable(net)
     if is_classifier:
         net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     elif path := source.file("generation_config.json"):

@@ -6,19 +6,21 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlhf.messages import UserError, first_line
+from rlhf.messages import UserError, first_line, notice
 
 USAGE = "rlhf.json"  # beside a saved model: how it is prompted, stopped or read as a reward model
 HEADS, ADAPTER = "heads.safetensors", "adapter_model.safetensors"
 TEMPLATES = "additional_chat_templates"
 # The forms of weights that transformers reads, in its order of preference.
-WEIGHTS = (r"model\b.*\.safetensors(\.index\.json)?", r"pytorch_model\b.*\.bin(\.index\.json)?")
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
+WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 # Whatever training outdates, and whatever is no part of a model and may be private.
 NOT_INHERITED = re.compile(
     r"\..*|README\.md|(adapter_config|rlhf|args|state|trainer_state|.*results)\.json|wandb.*"
     r"|.*\.(index\.json|safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx\w*|gguf|tflite|mlmodel|nemo)"
     r"|.*\.(np[yz]|pkl|jsonl|[ct]sv|parquet|arrow|xlsx|gz|zip|tar|log|out|html|ipynb|sh|toml|yours)"
-    r"|.*\.(png|jpe?g|gif|svg|pdf|mp[34]|wav)|.*\.tfevents\..*"
+    r"|.*\.(png|jpe?g|gif|svg|pdf|mp[34]|wav)|.*\.tfevents\..*",
+    re.IGNORECASE,
 )
 
 
@@ -36,9 +38,12 @@ def is_inherited(name: str) -> bool:
     return folder in ("", TEMPLATES) and not NOT_INHERITED.fullmatch(own)
 
 
-def weight_files(names: list[str]) -> list[str]:
-    forms = ([name for name in names if re.fullmatch(form, name)] for form in WEIGHTS)
-    return next(filter(None, forms), [])
+def weight_files(folder: Path, names: list[str]) -> list[str]:
+    """Those that transformers reads, of a model that has these files. An index must be at hand."""
+    first = next((name for name in WEIGHTS if name in names), "")
+    if first.endswith(".json"):
+        return sorted(set(read_json(folder / first)["weight_map"].values()))
+    return [first] if first else []
 
 
 @functools.cache
@@ -49,16 +54,19 @@ def resolve(name: str, revision: str | None, cache_dir: str | None) -> tuple[Pat
     """
     import huggingface_hub as hub
 
-    own = (USAGE, HEADS, ADAPTER, "adapter_config.json")
+    own = (USAGE, HEADS, ADAPTER, "adapter_config.json", *WEIGHTS[1::2])
     options = {"revision": revision, "cache_dir": cache_dir}
     try:
         info = hub.model_info(name, revision=revision, timeout=10)
         names = [file.rfilename for file in info.siblings or []]
         small = [file for file in names if is_inherited(file) or file in own]
-        return download(name, small, revision, cache_dir), weight_files(names)
+        folder = download(name, small, revision, cache_dir)
+        return folder, weight_files(folder, names)
     except Exception as error:  # those of the hub's HTTP library share no base with the others
         for marker in ("config.json", "adapter_config.json", "tokenizer_config.json"):
             if isinstance(path := hub.try_to_load_from_cache(name, marker, **options), str):
+                if not hub.is_offline_mode():
+                    notice(f"using only what the cache has of {name}: {first_line(error)}")
                 return Path(path).parent, []
         raise cannot_download(name, error) from None
 

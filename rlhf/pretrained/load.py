@@ -189,6 +189,14 @@ def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
     return [name for name, module in net.named_modules() if module in grown]
 
 
+def refuse_unmergeable(net: Any) -> None:
+    if net.origin.is_quantized:
+        raise UserError(
+            f"{net.name_or_path} is stored quantized, so no adapter can be merged into it. Keep "
+            "the adapter (--merge_lora false), or give the unquantized model."
+        )
+
+
 def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
     if is_quantized(net) and getattr(source.config(), "quantization_config", None):
         stored = f"{source.base} is stored quantized"
@@ -196,11 +204,8 @@ def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
             raise UserError(f"{stored}, in a form with no backward. Give the unquantized model.")
         if not args.use_peft:
             raise UserError(f"{stored}, so only an adapter can train. Add --use_peft.")
-        if args.merge_lora:
-            raise UserError(
-                f"{stored}, so no adapter can be merged into it. Give --merge_lora false, or "
-                "the unquantized model with --load_in_4bit."
-            )
+    if args.merge_lora:
+        refuse_unmergeable(net)
     config = net.config.get_text_config()
     if getattr(config, "output_router_logits", False) and not args.ignore_router_loss:
         raise UserError(

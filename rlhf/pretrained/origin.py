@@ -10,10 +10,10 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from rlhf.pretrained.files import TEMPLATES, is_inherited, read_json, weight_files
-from rlhf.pretrained.written import RECORD, written_in
+from rlhf.pretrained.files import TEMPLATES, is_inherited, weight_files
+from rlhf.pretrained.written import written_in
 
-LARGEST = 2**27  # bytes of a file that is neither weights nor data
+OF_MODEL = re.compile(r"(?i)(\w+_)?config\.json|params\.json|.*(licen[cs]e|notice|use_policy).*")
 OF_TOKENIZER = re.compile(
     r"tokeniz.*|vocab.*|merges\.txt|(tekken|special_tokens_map|added_tokens)\.json"
     rf"|.*\.(model|tiktoken|spm|codes)|chat_template\..*|{TEMPLATES}/.*"
@@ -21,17 +21,23 @@ OF_TOKENIZER = re.compile(
 Stored = dict[str, Callable[[], Tensor]]  # each tensor's name on disk, and how to read it
 
 
-def inherited_files(folder: Path, of_tokenizer: bool) -> dict[str, bytes]:
-    """Read now, as they may be gone by the end. Of a run's folder, only what the run wrote."""
-    own = written_in(folder) if (folder / RECORD).exists() else None
-    files = {}
-    for path in [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]:
-        name = path.relative_to(folder).as_posix()
-        is_wanted = is_inherited(name) and bool(OF_TOKENIZER.fullmatch(name)) == of_tokenizer
-        is_wanted &= of_tokenizer or not own or name in own
-        if is_wanted and path.is_file() and path.stat().st_size < LARGEST:
-            files[name] = path.read_bytes()
-    return files
+def candidates(folder: Path) -> list[str]:
+    paths = sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")])
+    names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return [name for name in names if is_inherited(name)]
+
+
+def of_the_model(names: list[str], folder: Path, has_code: bool) -> list[str]:
+    """Those that came from the hub or from a run, or have a model's names. Results get uploaded."""
+    if folder.parent.name == "snapshots":  # the hub's cache
+        return names
+    downloads = folder.glob(".cache/huggingface/download/*.metadata")
+    recorded = written_in(folder) | {path.stem for path in downloads}
+    return [
+        name
+        for name in names
+        if name in recorded or OF_MODEL.fullmatch(name) or (has_code and name.endswith(".py"))
+    ]
 
 
 def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +59,9 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
 
 class TokenizerOrigin:
     def __init__(self, tokenizer: Any, folder: Path) -> None:
-        self.files = inherited_files(folder, of_tokenizer=True)
+        self.folder = folder
+        names = filter(OF_TOKENIZER.fullmatch, candidates(folder))
+        self.files = {name: (folder / name).read_bytes() for name in names}
         self.settings = tokenizer_settings(tokenizer)
         self.added_ids = set(tokenizer.added_tokens_decoder)
 
@@ -70,7 +78,11 @@ class ModelOrigin:
         named = stored_config.architectures
         self.has_new_class = not net.can_generate() and named != [type(net).__name__]
         self.dropped = set(report["unexpected_keys"] if self.has_new_class else ())
-        self.files = inherited_files(folder, of_tokenizer=False)
+        names = [name for name in candidates(folder) if not OF_TOKENIZER.fullmatch(name)]
+        own = of_the_model(names, folder, hasattr(stored_config, "auto_map"))
+        self.files = {name: (folder / name).read_bytes() for name in own}  # they may go
+        self.left_behind = [name for name in names if name not in own]
+        self.vocabulary = len(net.get_input_embeddings().weight)
         self.config = net.config.to_dict()
         self.generation = net.generation_config.to_diff_dict() if net.can_generate() else {}
         # transformers loads some models that also read images without their vision tower.
@@ -80,11 +92,7 @@ class ModelOrigin:
 
     def weight_marks(self) -> dict[Path, tuple[int, int]]:
         """The size and time of each file of weights."""
-        names = weight_files(sorted(path.name for path in self.folder.glob("*")))
-        if whole := [name for name in names if name.count(".") == 1 and "-" not in name]:
-            names = whole
-        elif index := next((name for name in names if name.endswith(".json")), None):
-            names = sorted(set(read_json(self.folder / index)["weight_map"].values()))
+        names = weight_files(self.folder, [path.name for path in self.folder.glob("*")])
         stats = {path: path.stat() for name in names if (path := self.folder / name).exists()}
         return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 

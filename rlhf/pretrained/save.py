@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.flags.groups import ModelFlags
+from rlhf.messages import notice
 from rlhf.model import Backbone
 from rlhf.pretrained import adapters
 from rlhf.pretrained.files import HEADS, TEMPLATES, USAGE, write_json
@@ -56,6 +57,9 @@ def everywhere(config: Settings, changed: Settings) -> Settings:
 
 def model_files(net: Any, dtype: torch.dtype | None) -> Files:
     files, origin = dict(net.origin.files), net.origin
+    if unknown := origin.left_behind:
+        notice(f"not copied from {net.name_or_path}, as they may be private: {', '.join(unknown)}")
+        origin.left_behind = []
     config = json.loads(files["config.json"])
     changed = changes(origin.config, net.config.to_dict())
     changed = {"text_config": changed} if changed and origin.is_text_part else changed
@@ -94,17 +98,24 @@ def generation_file(net: Any) -> Files:
     return files
 
 
-def tokenizer_files(tokenizer: Any) -> Files:
+def tokenizer_files(tokenizer: Any, has_its_config: bool) -> Files:
+    """A tokenizer that names no class takes it from the config.json that it came with."""
     files, origin = dict(tokenizer.origin.files), tokenizer.origin
     changed = changes(origin.settings, tokenizer_settings(tokenizer))
     config = json.loads(files.get("tokenizer_config.json", "{}"))
+    if not (has_its_config or config.get("tokenizer_class")):
+        changed["tokenizer_class"] = type(tokenizer).__name__
     if template := changed.pop("chat_template", None):  # programs differ in where they look
         others = ("chat_template.", f"{TEMPLATES}/")
         files = {name: data for name, data in files.items() if not name.startswith(others)}
         files["chat_template.jinja"] = template.encode()
         changed |= {"chat_template": template} if "chat_template" in config else {}
     if "special_tokens_map.json" in files:
-        edit(files, "special_tokens_map.json", {k: x for k, x in changed.items() if "_token" in k})
+        edit(
+            files,
+            "special_tokens_map.json",
+            {k: x for k, x in changed.items() if k.endswith("_token")},
+        )
 
     added = tokenizer.added_tokens_decoder
     added = {i: added[i].__getstate__() for i in sorted(added.keys() - origin.added_ids)}
@@ -133,7 +144,9 @@ def save_model(
         adapters.save_adapter(net, folder, dtype)
     else:
         files = model_files(net, write_weights(net, folder, dtype or torch.float32))
-    for name, data in (files | generation_file(net) | tokenizer_files(tokenizer)).items():
+    has_its_config = bool(files) and tokenizer.origin.folder == net.origin.folder
+    files |= generation_file(net) | tokenizer_files(tokenizer, has_its_config)
+    for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
     if model.heads is not None:

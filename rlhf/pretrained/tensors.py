@@ -54,7 +54,9 @@ def whole_values(net: Any) -> dict[str, Tensor]:
     if not hasattr(net, "adapter_config"):
         ignored = getattr(net, "_keys_to_ignore_on_save", None) or ()
         return {name: x for name, x in net.state_dict().items() if name not in ignored}
-    values = {}
+    values, embedding = {}, net.get_input_embeddings()
+    if len(embedding.weight) != net.origin.vocabulary:
+        values[adapters.embedding_names(net)[0]] = embedding.weight.detach()
     for key, x in (net.carried_weights | adapters.trained_state(net)).items():
         if ".lora_" not in key:
             values[key.removeprefix(adapters.PREFIX).replace(".base.", ".")] = x
@@ -74,8 +76,9 @@ def placed_values(net: Any, stored: Stored) -> Named:
             if stored and key not in stored:
                 raise NoPlace(key)
             yield key, x
+    # Weights that are tied are written wherever the folder has them, and else only once.
     if hasattr(net, "adapter_config") and adapters.is_tied(net):
-        seen.add(net.get_input_embeddings().weight.data_ptr())
+        seen.add(net.get_input_embeddings().weight.data_ptr())  # the folder has the embedding
     for name, value in apart.items():
         is_repeat = value.data_ptr() in seen
         seen.add(value.data_ptr())
@@ -196,6 +199,6 @@ def write_weights(net: Any, folder: Path, dtype: torch.dtype) -> torch.dtype | N
             if hasattr(net, "adapter_config"):
                 raise UserError(
                     f"cannot merge the adapter, which is saved: {start} has moved or changed, or "
-                    f"does not hold {error} as plain numbers. Put it back, and add --resume."
+                    f"does not hold {error} as plain numbers. Put it back, and run rlhf.merge."
                 ) from None
             stored = {}  # a stale tensor under another name might be loaded in place of ours

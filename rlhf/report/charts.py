@@ -70,11 +70,11 @@ def windows(points: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def mean_over_seeds(seeds: list[LoggedRun], metric: str) -> list[tuple[float, ...]]:
-    """Step, mean, standard error, lowest and highest, at the steps that all the seeds have."""
+    """Step, mean, standard error, lowest and highest, of the seeds that have reached each step."""
     curves = [run.metrics[metric] for run in seeds if metric in run.metrics]
     errors = seeds[0].standard_errors(metric) if len(seeds) == 1 else {}
-    steps = [step for step in curves[0] if all(step in x for x in curves)] if curves else []
-    columns = {step: np.array([x[step] for x in curves]) for step in steps}
+    steps = sorted({step for curve in curves for step in curve})
+    columns = {step: np.array([x[step] for x in curves if step in x]) for step in steps}
     return [(s, y.mean(), errors.get(s, np.nan), y.min(), y.max()) for s, y in columns.items()]
 
 

@@ -11,7 +11,7 @@ Row = dict[str, Any]  # with a `prompt`, a `completion` and a `reward`
 def by_prompt(rows: list[Row]) -> dict[str, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[row["prompt"]].append(row)
+        groups[str([row["prompt"], row.get("variant")])].append(row)
     return groups
 
 

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -42,20 +43,26 @@ def converse(
             sample.ended_by = "room"
         going = [i for i, sample in enumerate(samples) if not sample.ended_by]
         histories = [so_far(samples[i], template, args.stop_sequences) for i in going]
-        replies = ask(reply, [prompts[i] for i in going], histories)
+        try:
+            replies = ask(reply, [prompts[i] for i in going], histories)
+        except SystemExit as error:  # which could end the run as a success, with nothing saved
+            raise UserError(f"--reply_fn called sys.exit({error.code!r}). Let it reply.") from error
 
         follow_ups = {}
         for i, history, messages in zip(going, histories, replies, strict=True):
             if not messages or turn == args.max_turns:
                 samples[i].ended_by = "turns" if messages else "reply"
-            elif len((prompt := next_prompt(prompts[i], history, messages, template)).ids) > room:
+            elif not (prompt := next_prompt(prompts[i], history, messages, template)):
+                samples[i].ended_by = "template"
+            elif len(prompt.ids) > room:
                 samples[i].ended_by = "room"
             else:
                 follow_ups[i] = prompt
         if not follow_ups:
             break
         ids = [prompt.ids for prompt in follow_ups.values()]
-        completions = write(ids, [[*seeds[i], 0, turn] for i in follow_ups])
+        turn_seeds = [[*seeds[i], 0, turn] for i in follow_ups]  # no first turn has such a seed
+        completions = write(ids, turn_seeds)
         for (i, prompt), completion in zip(follow_ups.items(), completions, strict=True):
             samples[i].earlier.append((samples[i].completion, prompt))
             samples[i].completion = completion
@@ -110,14 +117,22 @@ def as_messages(result: Any) -> list[Turn]:
 
 def next_prompt(
     opening: Prompt, history: list[Turn], messages: list[Turn], template: Template
-) -> Prompt:
-    """A reply may begin by restating the model's turn, for instance as `tool_calls`."""
-    turns = history[: -1 if messages[0]["role"] == "assistant" else None] + messages
+) -> Prompt | None:
+    """None if the template refuses what the model has written."""
+    is_restated = messages[0]["role"] == "assistant"  # the model's turn, say as `tool_calls`
+    turns, template = (
+        (history[:-1] if is_restated else history) + messages,
+        template.for_row(opening),
+    )
     try:
         if template.has_wrapped(opening.turns[0]["content"]):
             raise Skip("its prompt has been through the template already. Give it as messages")
-        ids = template.encode(template.for_row(opening).render(turns, generation_prompt=True))
+        ids = template.encode(template.render(turns, generation_prompt=True))
     except Skip as reason:
+        with suppress(Skip):
+            if not (is_restated or template.has_wrapped(opening.turns[0]["content"])):
+                template.render([*history[:-1], ANSWER, *messages], generation_prompt=True)
+                return None
         raise UserError(f"cannot go on after the reply {messages!r:.200}: {reason}.") from None
     text = template.tokenizer.decode(ids, skip_special_tokens=True)
     return replace(opening, ids=ids, text=text, turns=turns, prefill="")

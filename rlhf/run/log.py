@@ -182,7 +182,7 @@ class Log:
         if by_prompt(scored[0]).keys() & by_prompt(scored[1]).keys():
             say("\n" + compare(scored[0], scored[1], SHOWN_SAMPLES))
             return
-        first = {row["prompt"]: row for row in reversed(before)}
+        first = {prompt: rows[0] for prompt, rows in by_prompt(before).items()}
         for prompt, rows in list(by_prompt(after).items())[:SHOWN_SAMPLES]:
             say("\n" + side_by_side(first.get(prompt), rows[0]))
 

@@ -59,6 +59,7 @@ def conversation_details(samples: list[Sample]) -> dict[str, float]:
             "conversation/turns": len(sample.completions),
             "conversation/out_of_room": sample.ended_by == "room",
             "conversation/out_of_turns": sample.ended_by == "turns",
+            "conversation/unrenderable": sample.ended_by == "template",
         }
         for sample in samples
         if sample.ended_by

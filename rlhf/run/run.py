@@ -29,7 +29,7 @@ from rlhf.run.log import Log
 from rlhf.run.metrics import conversation_details, reward_details, reward_summary, sampled_entropy
 from rlhf.run.ranks import all_ranks_reach, on_main_rank
 from rlhf.run.rollout_log import rollout_rows
-from rlhf.run.samples import Sample
+from rlhf.run.samples import Sample, variants
 from rlhf.run.saving import Saver
 from rlhf.run.scoring import check_reward
 from rlhf.run.signals import StopRequest
@@ -245,8 +245,10 @@ class Run:
         metrics = metrics | conversation_details(samples)
         metrics = {f"eval/{name}": x for name, x in metrics.items() if name != "tokens"}
         by_tags: dict[str, list[tuple[Sample, float]]] = {}
-        for sample, reward in zip(samples, rewards or [s.reward for s in samples], strict=True):
-            texts = {"prompt": sample.prompt.text, "completion": sample.text}
+        rewards, prompts = rewards or [s.reward for s in samples], [s.prompt for s in samples]
+        keys = variants(prompts, [prompt.text for prompt in prompts])
+        for sample, reward, key in zip(samples, rewards, keys, strict=True):
+            texts = {"prompt": sample.prompt.text, "completion": sample.text} | key
             parts = {"reward_parts": sample.reward_parts} if sample.reward_parts else {}
             rows.append(texts | {"reward": reward} | parts | sample.tags)
             if reward is not None:

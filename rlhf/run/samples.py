@@ -1,5 +1,6 @@
 """A sample: what the model wrote after a prompt, in one turn or in several."""
 
+from collections import defaultdict
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ class Sample:
     reward_gaps: list[str] = field(default_factory=list)  # NAME/none for a None, and model/cut
     # Only a conversation has these: each earlier turn with the prompt after it, and what ended it.
     earlier: list[tuple[Completion, Prompt]] = field(default_factory=list)
-    ended_by: Literal["reply", "room", "turns"] | None = None
+    ended_by: Literal["reply", "room", "turns", "template"] | None = None
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -66,3 +67,13 @@ def raw_text(tokenizer: Any, prompt: Prompt, completion: Completion, stops: list
         return text[: min(text.index(stop) + len(stop) for stop in found)]
     ids = completion.ids[:-1] if completion.ended else completion.ids
     return added_text(tokenizer, prompt.ids, ids, special=True)
+
+
+def variants(prompts: list[Prompt], shown: list[str]) -> list[dict[str, str]]:
+    """For rows that are `shown` alike: a key that tells their histories or columns apart."""
+    seen: dict[str, dict[str, int]] = defaultdict(dict)
+    numbers = [
+        seen[text].setdefault(str([prompt.turns, prompt.columns]), len(seen[text]))
+        for prompt, text in zip(prompts, shown, strict=True)
+    ]
+    return [{"variant": str(number + 1)} if number else {} for number in numbers]

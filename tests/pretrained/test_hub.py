@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import huggingface_hub as hub
 import pytest
+from safetensors.torch import load_file
 
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError
@@ -56,6 +57,14 @@ def test_a_run_asks_once_and_downloads_one_form_of_weights(
     assert (train("sft", **flags) / "LICENSE").exists() and repository.asked == 1
     assert not {"pytorch_model.bin", "consolidated.safetensors"} & set(repository.downloaded)
     assert "hub" not in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
+def test_shards_are_downloaded_by_their_index(repository, saved, tmp_path):
+    repository.folder = folder = shutil.copytree(saved(), tmp_path / "model")
+    keys = load_file((folder / "model.safetensors").rename(folder / "layers-0.safetensors"))
+    index = {"metadata": {}, "weight_map": dict.fromkeys(keys, "layers-0.safetensors")}
+    files.write_json(folder / "model.safetensors.index.json", index)
+    assert load_policy(repository.args, tiny.tokenizer()).net.origin.tensors().keys() == keys.keys()
 
 
 def test_the_cache_serves_when_the_hub_is_away(repository, train):

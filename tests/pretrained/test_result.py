@@ -17,6 +17,7 @@ from rlhf.pretrained.save import save_model
 from tests import running, tiny
 
 MERGED = {"use_peft": True, "merge_lora": True}
+PRIVATE = ["notes.jsonl", ".env", "model.onnx", "train.json", "id_rsa", "Data.CSV", "my.py"]
 IDS = torch.tensor([[3, 4, 5, 6]])
 
 
@@ -34,18 +35,21 @@ def start(saved, tmp_path):
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     weights = {k: x.bfloat16() for k, x in load_file(folder / "model.safetensors").items()}
     save_file(weights | {"mtp.w": torch.ones(2).half()}, folder / "model.safetensors")
-    for name in ("LICENSE", "odd.params", "notes.jsonl", ".env", "README.md", "model.onnx"):
+    for name in ("LICENSE", "odd.params", "README.md", *PRIVATE):
         (folder / name).write_text(name, encoding="utf-8")
+    (downloads := folder / ".cache/huggingface/download").mkdir(parents=True)
+    (downloads / "odd.params.metadata").touch()  # as `hf download --local-dir` records it
     return folder
 
 
 @pytest.mark.parametrize("flags", [{}, MERGED], ids=["whole", "merged"])
-def test_only_the_trained_weights_and_their_type_change(train, start, flags):
+def test_only_the_trained_weights_and_their_type_change(train, start, flags, capsys):
     folder = train("sft", model=start, **flags)
     assert read(folder / "config.json") == read(start / "config.json") | {"torch_dtype": "float32"}
     for name in ("LICENSE", "odd.params", "tokenizer.json", "tokenizer_config.json"):
         assert (folder / name).read_bytes() == (start / name).read_bytes()
-    assert not any((folder / name).exists() for name in ("notes.jsonl", ".env", "model.onnx"))
+    assert not any((folder / name).exists() for name in PRIVATE)
+    assert "may be private: id_rsa, my.py, train.json\n" in capsys.readouterr().err
     before, after = (load_file(f / "model.safetensors") for f in (start, folder))
     assert before.keys() == after.keys()
     for key in before:
@@ -95,6 +99,23 @@ def test_a_merge_in_shards_equals_peft(train, start, tmp_path, monkeypatch, flag
     want = peft.PeftModel.from_pretrained(base, adapter)(IDS).logits
     got = hf.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapters_tokenizer_is_its_bases_though_that_names_no_class(train, saved, tmp_path):
+    start = shutil.copytree(saved("bert"), tmp_path / "start")
+    tiny.tokenizer("bert").save_pretrained(start)
+    (start / "tokenizer_config.json").write_bytes(b'{"model_max_length": 64}')
+    folders = (start, train("reward", model=start, use_peft=True))
+    want, got = (hf.AutoTokenizer.from_pretrained(folder) for folder in folders)
+    assert got("the", "cat") == want("the", "cat") and "token_type_ids" in got("the", "cat")
+
+
+def test_merging_an_adapter_whose_tokenizer_has_a_token_more(train, start, tmp_path):
+    adapter = train("sft", model=start, use_peft=True)
+    (tokenizer := tiny.tokenizer()).add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(adapter)
+    folder = merge.main(merge.Args(model_name_or_path=adapter, output_dir=tmp_path / "merged"))
+    assert hf.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits.shape[-1] == len(tokenizer)
 
 
 @pytest.mark.parametrize("form", ["bare names", "pickle"])

@@ -210,9 +210,9 @@ def test_seeds_are_drawn_as_a_mean_and_a_band_and_figures_can_be_saved(tmp_path)
     folders = [run("$a_0", [1, 2, 9], seed=0, beta=1), run("other", [7, 7], seed=1, beta=2)]
     folders += [run("$a_1", [2, 6], seed=1, beta=1), run("$a_2", [6, 4], seed=2, beta=1)]
     chart = charts.curve(read_runs(folders), "loss")
-    assert [line.get_ydata().tolist() for line in chart.axes.lines] == [[3, 4], [7, 7]]
+    assert [line.get_ydata().tolist() for line in chart.axes.lines] == [[3, 4, 9], [7, 7]]
     [band] = chart.axes.collections
-    assert set(map(tuple, band.get_paths()[0].vertices)) == {(1, 1), (1, 6), (2, 2), (2, 6)}
+    assert set(map(tuple, band.get_paths()[0].vertices)) == {(1, 1), (1, 6), (2, 2), (2, 6), (3, 9)}
     assert list(chart.legend.values()) == ["$a (3 seeds)", "other"]
 
     words = [*folders, "--output_file", tmp_path / "r.html", "--figures", tmp_path / "figures"]

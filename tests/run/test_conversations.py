@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import sys
 
 import pytest
 import torch
@@ -101,6 +102,16 @@ def test_what_cuts_a_conversation_short_is_named():
     assert ended_by(["a", "b" * 200], max_length=200) == ("room", 2)
 
 
+def test_a_turn_that_the_template_refuses_ends_only_its_conversation():
+    refusal = "{{ raise_exception('no') if 'bad' in messages|map(attribute='content') }}"
+    encoder = helpers.with_template(
+        refusal + "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    )
+    assert play(encoder, until_done, ["bad"])[0].ended_by == "template"
+    with pytest.raises(UserError, match="cannot go on after the reply"):
+        play(encoder, lambda messages: "bad", ["good"])
+
+
 def test_an_async_function_answers_all_together_and_gets_its_columns():
     barrier = asyncio.Barrier(3)
 
@@ -122,6 +133,7 @@ def test_an_async_function_answers_all_together_and_gets_its_columns():
         (lambda messages: {"role": "robot", "content": "a"}, "unknown role"),
         (lambda messages: {"role": "assistant", "content": "a"}, "the assistant's"),
         (lambda messages, secret: None, "secret"),
+        (lambda messages: sys.exit(0), "sys.exit"),
     ],
 )
 def test_a_bad_reply_is_explained(reply, cause):

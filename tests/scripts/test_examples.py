@@ -130,6 +130,10 @@ def test_the_tool_example_is_grpo_and_a_calculator():
     replies = [train_tool.calculator([{"content": text}]) for text in texts]
     want = ["391", "5000", "60", "error: division by zero"]
     assert replies == [*({"role": "tool", "content": x} for x in want), None]
+    for text in ("3 x 4 =", "3 \\times 4 =", "It is so. 31 − 19 =", "(-2) * (-6)="):
+        assert train_tool.calculator([{"content": text}])["content"] == "12"
+    for text in ("20% * 50 =", "12 eggs - 5 =", "12 eggs + 5 * 2 =", "- 47 - 19 =", "a 5 ="):
+        assert train_tool.calculator([{"content": text}])["content"].startswith("error")
     assert train_tool.Args().reply_fn is train_tool.calculator
     for name in ("main", "evaluate", "logp_under"):
         assert len({inspect.getsource(getattr(x, name)) for x in (train_grpo, train_tool)}) == 1
