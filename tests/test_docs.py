@@ -87,7 +87,7 @@ def test_commands_run(saved, tmp_path, monkeypatch):
         else:
             running.call(script, flags)
         ran.add(script)
-    assert ran == {*running.SCRIPTS, "sample", "dpo", "grpo"}
+    assert ran == {*running.SCRIPTS, "sample", "dpo", "grpo", "tool"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -164,7 +164,7 @@ def test_a_failed_merge_keeps_the_adapter(train, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(saving, "merged_model", full)
+    monkeypatch.setattr("rlhf.pretrained.save.write_weights", full)
     with pytest.raises(UserError, match="disk is full"):
         train("sft", tmp_path / "out", use_peft=True, merge_lora=True)
     running.assert_identical(tmp_path / "out", train("sft", use_peft=True))

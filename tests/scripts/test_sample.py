@@ -151,7 +151,9 @@ def test_every_sample_is_written_and_pass_at_k_counts_the_subsets(saved, tmp_pat
 
 def test_an_adapter_is_not_rounded_into_16_bit_weights(train, monkeypatch):
     folder, seen, real = train("sft", use_peft=True), [], sample_script.generate
-    monkeypatch.setattr(sample_script, "generate", lambda *a: seen.append(a[0]) or real(*a))
+    monkeypatch.setattr(
+        sample_script, "generate", lambda *a, **k: seen.append(a[0]) or real(*a, **k)
+    )
     flags = ["--prompt", "hello", "--torch_dtype", "bfloat16", "--max_new_tokens", 2]
     running.call("sample", ["--model_name", folder, *flags])
     assert any(isinstance(layer, LoRA) for layer in seen[0].modules())

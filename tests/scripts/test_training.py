@@ -296,7 +296,7 @@ def test_checkpointing_recomputes_blocks_and_leaves_decoding_cached(train, monke
             num_eval_prompts=0,
         )
         counts.append((sum(training for training, _ in calls), calls.count((False, 1))))
-    assert counts == [(2, 14), (4, 14)]  # 2 blocks; 5 tokens fed one at a time, and the probe's 2
+    assert counts == [(2, 16), (4, 16)]  # 2 blocks; 5 tokens fed one at a time, and the probe's 3
 
 
 def test_ppo_score_adjustments_and_the_ratio_guard(train, tmp_path):
