@@ -49,9 +49,9 @@ def edit(files: Files, name: str, changed: Settings) -> None:
 
 
 def everywhere(config: Settings, changed: Settings) -> Settings:
-    """These changes, wherever the config or one of its parts has their keys."""
+    """These changes, wherever the config or one of its parts has a value for their keys."""
     parts = {k: x for k, x in config.items() if k.endswith("_config") and isinstance(x, dict)}
-    own = {key: value for key, value in changed.items() if key in config}
+    own = {key: value for key, value in changed.items() if config.get(key) is not None}
     return own | {k: found for k, x in parts.items() if (found := everywhere(x, changed))}
 
 
@@ -79,11 +79,8 @@ def model_files(net: Any, dtype: torch.dtype | None) -> Files:
     edit(files, "config.json", changed)
     if dtype:
         types = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
-        edit(
-            files,
-            "config.json",
-            everywhere(config, types) | ({} if types.keys() & config else types),
-        )
+        names_one = any(map(config.get, types))
+        edit(files, "config.json", everywhere(config, types) | ({} if names_one else types))
     return files
 
 
