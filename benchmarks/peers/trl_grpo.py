@@ -15,7 +15,9 @@ from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 from trl_offline import Recorder, settings
 
-TASK = runpy.run_path(str(Path(__file__).parents[2] / "recipes/arithmetic.py"))
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT))  # for the checker
+TASK = runpy.run_path(str(ROOT / "recipes/arithmetic.py"))
 
 
 def main(flags: dict[str, Any], output: str) -> None:
