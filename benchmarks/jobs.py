@@ -101,7 +101,7 @@ def grpo_job(work: Path, steps: int, dtype: str = DTYPE) -> Job:
     flags = {"config": "grpo_word_problems", "lr_scheduler_type": "constant", "num_eval_prompts": 0}
     flags |= {"temperature": 0.8, "lora_rank": 32, "torch_dtype": dtype}
     if not (start / "config.json").exists():
-        common.train(script, start, **flags, max_steps=20, seed=10)
+        common.train(script, start, **flags, max_steps=20, seed=10, merge_lora=True)
     flags |= {"model_name_or_path": start, "max_steps": steps, "learning_rate": 1e-6}
     shared = "group_size mini_batch_size max_new_tokens missing_eos_penalty"
     theirs = json.dumps(flags | common.published("grpo_word_problems", shared), default=str)
