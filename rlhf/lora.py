@@ -67,9 +67,9 @@ class LoRA(nn.Module):
         left, right = (a.T, b.T) if is_transposed(self.base) else (b, a)
         return torch.addmm(self.base.weight.to(a.dtype), left, right, alpha=self.scale)
 
-    def merged(self, dtype: torch.dtype | None = None) -> nn.Module:
+    def merged(self) -> nn.Module:
         """The base layer with the update added, in a new weight: the old one may be tied."""
-        self.base.weight = nn.Parameter(self.merged_weight().to(dtype=dtype))
+        self.base.weight = nn.Parameter(self.merged_weight())
         return self.base
 
 
@@ -78,7 +78,7 @@ def add_lora(model: nn.Module, names: list[str], rank: int, alpha: float, dropou
         model.set_submodule(name, LoRA(model.get_submodule(name), rank, alpha, dropout))
 
 
-def merge_lora(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def merge_lora(model: nn.Module) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoRA):
-            model.set_submodule(name, layer.merged(dtype))
+            model.set_submodule(name, layer.merged())

@@ -120,10 +120,8 @@ def next_prompt(
 ) -> Prompt | None:
     """None if the template refuses what the model has written."""
     is_restated = messages[0]["role"] == "assistant"  # the model's turn, say as `tool_calls`
-    turns, template = (
-        (history[:-1] if is_restated else history) + messages,
-        template.for_row(opening),
-    )
+    turns = (history[:-1] if is_restated else history) + messages
+    template = template.for_row(opening)
     try:
         if template.has_wrapped(opening.turns[0]["content"]):
             raise Skip("its prompt has been through the template already. Give it as messages")
