@@ -265,14 +265,9 @@ def test_in_bf16_the_sampler_sees_an_adapter_too_small_to_survive_merging(saved,
         with decoding_weights(policy):
             sampled = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         for layer, x, got, in_training in zip(layers, inputs, sampled, trained, strict=True):
-            base = layer.float().base(x.float())
-            update = layer(x.float()) - base
-            assert (got - base - update).norm() <= (in_training - base - update).norm()
-            assert ((got - base) * update).sum() / update.square().sum() == pytest.approx(
-                1, abs=0.05
-            )
-            layer.base.weight.copy_(layer.merged_weight().bfloat16())
-            assert (layer.base(x.float()) - base - update).norm() > 0.3 * update.norm()
+            assert (got == in_training).float().mean() > 0.99
+            layer.base.weight.copy_(layer.merged_weight())
+            assert (layer.base(x) == in_training).float().mean() < 0.95
 
 
 @pytest.mark.parametrize("targets", [["all", "lm_head"], ["q_proj", "v_proj"]])

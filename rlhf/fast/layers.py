@@ -109,28 +109,30 @@ def as_rows(layer: Any, weight: Tensor) -> Tensor:
 
 
 class FusedLoRA:
-    """Adapted layers with one input, in two products for them all: [W B]·[x; scale·A·x]."""
+    """Adapted layers with one input, in two products for them all: [W; A]·x, and then B·(A·x).
+
+    The two are rounded apart and then added, as in training, so the sampler stays close to it.
+    """
 
     def __init__(self, layers: list[LoRA], dtype: torch.dtype) -> None:
         self.sizes, self.dtype = [x.lora_B.out_features for x in layers], dtype
-        down = torch.cat([x.scale * x.lora_A.weight for x in layers]).to(dtype)
-        ups = torch.block_diag(*(x.lora_B.weight.to(dtype) for x in layers)).split(self.sizes)
-        wide = down.new_empty(sum(self.sizes), down.shape[1] + len(down))
-        for layer, up, rows in zip(layers, ups, wide.split(self.sizes), strict=True):
-            torch.cat([as_rows(layer, layer.weight).to(dtype), up], dim=1, out=rows)
-        self.down, self.wide, self.bias = for_few_tokens(down), for_few_tokens(wide), None
+        rows = [as_rows(x, x.weight) for x in layers] + [x.scale * x.lora_A.weight for x in layers]
+        tall = torch.cat([weight.to(dtype) for weight in rows])
+        up = torch.block_diag(*(x.lora_B.weight.to(dtype) for x in layers))
+        self.parts = list(up.shape)  # of the first product: the layers' outputs, and the ranks
+        self.tall, self.up, self.bias = for_few_tokens(tall), for_few_tokens(up), None
         if any(x.bias is not None for x in layers):
-            zeros = wide.new_zeros(len(wide)).split(self.sizes)
-            biases = [z if x.bias is None else x.bias for x, z in zip(layers, zeros, strict=True)]
-            self.bias = torch.cat(biases).to(dtype)
+            self.bias = tall.new_zeros(len(tall))
+            for layer, part in zip(layers, self.bias[: len(up)].split(self.sizes), strict=True):
+                part += 0 if layer.bias is None else layer.bias
         self.input: Tensor | None = None
         self.unread: dict[int, Tensor] = {}  # the layers' outputs for that input
 
     def output_of(self, i: int, x: Tensor) -> Tensor:
         if x is not self.input or i not in self.unread:
-            self.input, x = x, x.to(self.dtype)
-            wide_x = torch.cat([x, linear(self.down, None, None, x)], dim=-1)
-            y = linear(self.wide, self.bias, None, wide_x)
+            self.input = x
+            base, down = linear(self.tall, self.bias, None, x.to(self.dtype)).split(self.parts, -1)
+            y = linear(self.up, None, None, down).add_(base)
             self.unread = dict(enumerate(y.split_with_sizes(self.sizes, dim=-1)))
         output = self.unread.pop(i)
         if not self.unread:
