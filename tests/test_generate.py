@@ -267,7 +267,8 @@ def test_in_bf16_the_sampler_sees_an_adapter_too_small_to_survive_merging(saved,
         for layer, x, got, in_training in zip(layers, inputs, sampled, trained, strict=True):
             assert (got == in_training).float().mean() > 0.99
             layer.base.weight.copy_(layer.merged_weight())
-            assert (layer.base(x) == in_training).float().mean() < 0.95
+            with policy.autocast():
+                assert (layer.base(x) == in_training).float().mean() < 0.95
 
 
 @pytest.mark.parametrize("targets", [["all", "lm_head"], ["q_proj", "v_proj"]])
