@@ -50,7 +50,7 @@ def learning_rate(at_7b: float, config: Any, lora: bool) -> float:
 
 def prompt_room(args: ModelFlags, limit: int) -> int:
     """The tokens that a prompt to sample from may have."""
-    free = limit - args.answer_room if isinstance(args, SamplingFlags) else limit
+    free = limit - args.max_new_tokens if isinstance(args, SamplingFlags) else limit
     return args.max_prompt_length or min(args.max_length or limit, free)
 
 
@@ -78,7 +78,7 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
     room = length if trains_on_samples else limit
     answer_wins = "max_new_tokens" in args.given and "max_prompt_length" not in args.given
     prompt = args.max_prompt_length or (1 if answer_wins else length // 2)  # at the least
-    if (excess := prompt + args.answer_room - room) > 0:
+    if (excess := prompt + args.max_new_tokens - room) > 0:
         in_room = f"in the {room} tokens that a sequence may have"
         if answer_wins and excess < prompt:
             lower("max_prompt_length", prompt - excess, f"with --max_new_tokens {in_room}")
@@ -87,4 +87,4 @@ def fit_lengths(args: ModelFlags, limit: int, trains_on_samples: bool = False) -
     if trains_on_samples:
         args.max_prompt_length = prompt_room(args, room)
         if not args.reply_fn:  # a conversation may use all the room
-            args.max_length = args.max_prompt_length + args.answer_room
+            args.max_length = args.max_prompt_length + args.max_new_tokens

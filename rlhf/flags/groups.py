@@ -301,11 +301,6 @@ class SamplingFlags(Flags):
     sampling_batch_size: int = flag(32, "changes memory, never the result", at_least=1,
                                     may_change=True)
 
-    @property
-    def answer_room(self) -> int:
-        """The positions that a prompt must leave free."""
-        return self.max_new_tokens
-
     def check(self) -> None:
         super().check()
         if "" in self.stop_sequences:
