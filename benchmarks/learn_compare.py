@@ -106,6 +106,7 @@ def orpo(task: Task) -> Points:
 
 def dpo(task: Task) -> Points:
     flags = OFFLINE | {"train_file": pair_files(task)["train_file"], "beta": 0.3}
+    flags["nll_weight"] = 0  # the paper's DPO
     return {"": on_each_seed(task, "examples.train_dpo", "dpo", **flags)}
 
 

@@ -57,7 +57,7 @@ SCRIPTS: dict[str, tuple[str, Flags]] = {
     "sft": ("train_sft.py", SAMPLING | REVIEWS),
     "reward": ("train_reward.py", PAIRS),
     "orpo": ("train_orpo.py", SAMPLING | PAIRS | {"beta": ORPO_BETA}),
-    "dpo": ("examples/train_dpo.py", SAMPLING | PAIRS | {"beta": KAPPA}),
+    "dpo": ("examples/train_dpo.py", SAMPLING | PAIRS | {"beta": KAPPA, "nll_weight": 0}),
     "ppo": ("train_ppo.py", SAMPLING | ROLLOUTS | PPO),
     "grpo": ("examples/train_grpo.py", SAMPLING | ROLLOUTS | GRPO),
     "ilql": ("train_ilql.py", SAMPLING | REVIEWS | ILQL),

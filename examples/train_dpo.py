@@ -1,10 +1,11 @@
 """DPO (Rafailov et al. 2023, arXiv 2305.18290): `train_orpo.py`, copied and changed.
 
     r = β·Σ over an answer of (log π − log π_ref)     w is the chosen answer, l the rejected
-    loss = mean over pairs of −log σ(r_w − r_l)
+    loss = mean over pairs of −log σ(r_w − r_l) + nll_weight·NLL(w)
 
-That is a reward model's loss, on the reward that the policy implies. π_ref is the policy as it
-began, so the loss starts at ln 2.
+The first term is a reward model's loss, on the reward that the policy implies. π_ref is the policy
+as it began, so it starts at ln 2. It can fall while both answers become less likely, which the
+second prevents: the chosen answer's mean loss per token (Pang et al. 2024, arXiv 2404.19733).
 
     python -m examples.train_dpo --model_name_or_path MODEL --train_file PAIRS.jsonl
 """
@@ -37,9 +38,10 @@ class Args(GenerativeFlags):
     """DPO"""
 
     beta: float = flag(0.1, "how closely the policy is held to the reference", above=0)
+    nll_weight: float = flag(1.0, "0: the paper's DPO", at_least=0, in_old_runs=0.0)
 
     lr_scheduler_type: str = "linear"
-    learning_rate_at_7b = 3e-7
+    learning_rate_at_7b = 1e-6
     has_grad_scaler = True
 
 
@@ -47,9 +49,13 @@ def loss_of(
     model: Any, reference: Reference, batch: Batch, n_pairs: int, args: Args
 ) -> tuple[Tensor, Stats]:
     """A micro-batch's share of the loss. The count is that of the whole step."""
-    log_ratio = model(batch).logp - reference(batch).logp  # [N]
+    logp = model(batch).logp  # [N]
+    log_ratio = logp - reference(batch).logp
     r_w, r_l = (args.beta * batch.answer_sum(log_ratio)).view(-1, 2).unbind(1)
-    return reward_loss(r_w, r_l, n_pairs, margin=0.0, center=0.0)
+    loss, stats = reward_loss(r_w, r_l, n_pairs, margin=0.0, center=0.0)
+    nll = -batch.answer_mean(logp)[::2].sum() / n_pairs
+    loss = loss + args.nll_weight * nll
+    return loss, stats | {"loss": loss, "nll_loss": nll}
 
 
 def main(args: Args) -> Path:

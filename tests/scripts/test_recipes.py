@@ -160,8 +160,15 @@ def test_the_gsm8k_reward(train, tmp_path):
 
 
 def test_dpo_starts_at_ln_2_and_learns(train):
-    rows = running.steps(train("dpo", max_steps=15))
+    rows = running.steps(train("dpo", max_steps=15, nll_weight=0))
     assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and rows[-1]["loss"] < 0.6
+
+
+def test_dpo_adds_the_chosen_answers_loss_as_sft_takes_it(train, tmp_path):
+    flags = {"data": tiny.write(tmp_path / "one.jsonl", tiny.pairs()[:1]), "batch_size": 1}
+    flags |= {"max_steps": 1, "validation_split_percentage": 0}
+    [sft], [dpo] = (running.steps(train(script, **flags)) for script in ("sft", "dpo"))
+    assert dpo["loss"] == pytest.approx(math.log(2) + sft["loss"], abs=1e-5)
 
 
 def test_grpo_learns(train):
