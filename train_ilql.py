@@ -11,8 +11,8 @@ Heads on the language model learn what each next token is worth. With u = Q̄(s,
 
 Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
 high reward by log π + decode_beta·(Q̄ − V). As in trlx, one backbone carries the policy and all the
-heads; the paper has a model for each. λ and --shared_q_head are our own, and a small log needs
-both. recipes/ilql_hh.toml has trlx's settings, with neither.
+heads; the paper has a model for each. λ and the shared, dueling Q head are our own, and a small log
+needs them. recipes/ilql_hh.toml has trlx's settings, without them.
 
     python train_ilql.py                # the demo
     torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
@@ -57,7 +57,7 @@ class Args(GenerativeFlags):
     steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
     two_qs: bool = flag(False, "two Q heads, which resist over-estimation")
     decode_beta: list[float] = flag(
-        [0.0, 6.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
+        [0.0, 3.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
     )
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
     lam: float = flag(
@@ -65,6 +65,9 @@ class Args(GenerativeFlags):
     )
     shared_q_head: bool = flag(
         True, "false: Q is a table, with a row for each token", in_old_runs=False
+    )
+    dueling: bool = flag(
+        True, "a shared head compares a token with what the model expects", in_old_runs=False
     )
     head_width: int = flag(64, "of the heads; 0: twice the model's", at_least=0, in_old_runs=0)
     freeze_model: bool | None = flag(
@@ -74,7 +77,7 @@ class Args(GenerativeFlags):
     )
 
     per_device_train_batch_size: int = 16
-    num_train_epochs: float = 2.0
+    num_train_epochs: float = 4.0
     lr_scheduler_type: str = "linear"
     has_grad_scaler = True
 
@@ -84,7 +87,7 @@ class Args(GenerativeFlags):
             self.freeze_model = not self.use_peft and self.num_layers_unfrozen < 0
         self.exclusive("freeze_model", "use_peft")
         if self.freeze_model and self.learning_rate is None:
-            self.learning_rate = 2e-4  # the heads are small, whatever the model's size
+            self.learning_rate = 1e-3  # the heads are small, whatever the model's size
 
 
 def loss_of(
@@ -123,6 +126,7 @@ def main(args: Args) -> Path:
         args.fused_logprobs,
         width=args.head_width,
         lm_head=policy.net.get_output_embeddings() if args.shared_q_head else None,
+        dueling=args.dueling,
         cql=args.cql_scale > 0,
     )
     add_heads(policy, heads, args)

@@ -1,4 +1,4 @@
-"""ILQL on the sentiment task, and the same without each of its two changes."""
+"""ILQL on the sentiment task, and the same without each of its three changes."""
 
 import itertools
 import statistics
@@ -11,6 +11,7 @@ from benchmarks.sentiment import KL_COEF, Task, each, mean
 # Each has the strengths of steering that suit the size of its values.
 VARIANTS: dict[str, dict[str, Any]] = {
     "the defaults": {},
+    "not dueling": {"name": "ilql-not-dueling", "dueling": False},
     "one-step targets": {"name": "ilql-one-step", "betas": (6, 24), "lam": 0},
     "a table for Q": {"name": "ilql-table", "betas": (0.5, 2), "shared_q_head": False},
 }

@@ -49,15 +49,26 @@ class SharedQ(MLP):
 
     E is the language model's output embedding, standardised, and gets no gradient from here. Tokens
     of like meaning have like rows in it, so what is learnt about "good" carries over to "superb".
+
+    If `dueling` (Wang et al. 2016, arXiv 1511.06581), E is centred on the row that the model
+    expects at s. Then g learns only where the model had a choice, and a token earns nothing for
+    standing in the answers to easy prompts.
     """
 
-    def __init__(self, lm_head: Any, width: int | None) -> None:
+    def __init__(self, lm_head: Any, width: int | None, dueling: bool) -> None:
         hidden_size = lm_head.weight.shape[1]
         super().__init__(hidden_size, hidden_size + 1, width)
         self.lm_head = (lm_head,)  # in a tuple, so that it is not trained or saved as part of this
         std, mean = torch.std_mean(lm_head.weight.detach().to(self.out.weight.dtype), dim=0)
-        self.mean = nn.Buffer(mean)
+        self.mean = None if dueling else nn.Buffer(mean)
         self.scale = nn.Buffer(1 / (std * math.sqrt(hidden_size)).clamp(min=1e-6))
+
+    @torch.no_grad()
+    def expected_row(self, hidden: Tensor) -> Tensor:
+        """Σ π(a | s)·W[a], [N, H], with π taken from the head alone, a few states at a time."""
+        [head], weight = self.lm_head, self.embedding()
+        probs = (head(part).softmax(-1) for part in hidden.to(head.weight.dtype).split(256))
+        return torch.cat([p.to(weight.dtype) @ weight for p in probs])
 
     def embedding(self) -> Tensor:
         """W [V, H], of which E is (W − mean)·scale."""
@@ -68,7 +79,8 @@ class SharedQ(MLP):
         """x [N, H] and c [N], in fp32, such that Q(s, a) = x·W[a] + c."""
         out = super().forward(hidden).to(self.scale.dtype)
         x = out[:, :-1] * self.scale
-        return x, out[:, -1] - (x * self.mean).sum(-1)
+        mean = self.expected_row(hidden) if self.mean is None else self.mean
+        return x, out[:, -1] - (x * mean).sum(-1)
 
     def forward(self, hidden: Tensor) -> Tensor:
         (x, c), [head] = self.coefficients(hidden), self.lm_head
@@ -102,12 +114,13 @@ class ILQLHeads(nn.Module):
         *,
         width: int | None = None,  # of each MLP's inner layer; if unset, 2·hidden_size
         lm_head: nn.Module | None = None,
-        cql: bool = True,  # without it, a shared head never needs the whole vocabulary in training
+        dueling: bool = False,  # of a shared head
+        cql: bool = True,  # without it, a shared head needs no logsumexp
     ) -> None:
         super().__init__()
         self.v = MLP(hidden_size, 1, width)
         self.q: Any = nn.ModuleList(
-            SharedQ(lm_head, width) if lm_head else MLP(hidden_size, vocab_size, width)
+            SharedQ(lm_head, width, dueling) if lm_head else MLP(hidden_size, vocab_size, width)
             for _ in range(2 if two_qs else 1)
         )
         if lm_head:  # all values start at 0, so that nothing is steered by noise

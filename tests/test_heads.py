@@ -82,7 +82,8 @@ def test_values_stay_fp32_under_autocast():
 
 @pytest.mark.parametrize("cql", [False, True])
 @pytest.mark.parametrize("adapted", [False, True])
-def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, adapted):
+@pytest.mark.parametrize("dueling", [False, True])
+def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, adapted, dueling):
     torch.manual_seed(0)
     lm_head, hidden, actions = (
         torch.nn.Linear(4, 3000),
@@ -95,7 +96,7 @@ def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, 
     if adapted:
         lm_head = LoRA(lm_head, 2, 2, 0)
         weight += torch.nn.init.normal_(lm_head.lora_B.weight).data @ lm_head.lora_A.weight.data
-    heads = ILQLHeads(4, 3000, False, width=5, lm_head=lm_head, cql=cql)
+    heads = ILQLHeads(4, 3000, False, width=5, lm_head=lm_head, dueling=dueling, cql=cql)
     assert not heads.target_q[0](hidden).abs().max() > 1e-12 and not heads.v(hidden).any()
     assert max(x.numel() for x in heads.state_dict().values()) == 25  # nothing of size 3,000
 
@@ -104,6 +105,8 @@ def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, 
     heads.sync_targets(1)
     g, b = q.out(q.inner(hidden).relu()).split([4, 1], dim=1)
     table, out = b + g @ ((weight - mean) / std / 2).T, heads(hidden, actions)
+    if dueling:  # then b is the mean Q under the model's own probabilities
+        table = b + table - (lm_head(hidden).detach().softmax(1) * table).sum(1, keepdim=True)
     picked = table[range(9), actions]
     torch.testing.assert_close((heads.target_q[0](hidden), out.target_q), (table, picked))
     got, want = out.q[0], picked
@@ -113,3 +116,21 @@ def test_a_shared_head_is_b_plus_g_dot_the_standardised_embedding(float64, cql, 
     grads = list(torch.autograd.grad(want.sum(), list(q.parameters())))
     torch.testing.assert_close((got, [p.grad for p in q.parameters()]), (want, grads))
     assert all(p.grad is None for p in lm_head.parameters())
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_only_a_dueling_head_gives_no_credit_for_the_answer_to_an_easy_prompt(dueling):
+    """In each of two states the model is sure of its token, and only the first pays."""
+    torch.manual_seed(0)
+    lm_head, hidden, actions = torch.nn.Linear(2, 2, bias=False), torch.eye(2), torch.arange(2)
+    lm_head.weight.data = 30 * torch.eye(2)
+    heads = ILQLHeads(2, 2, False, width=8, lm_head=lm_head, dueling=dueling, cql=False)
+    optimizer = torch.optim.SGD(heads.q.parameters(), 0.1)
+    for _ in range(300):
+        optimizer.zero_grad()
+        loss = (heads(hidden, actions).q[0] - torch.tensor([1.0, -1.0])).square().mean()
+        loss.backward()
+        optimizer.step()
+    first, second = heads.q[0](hidden).unbind(1)
+    assert loss < 1e-3
+    assert ((first - second).abs().max() < 1e-3) == dueling

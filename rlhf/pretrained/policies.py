@@ -116,8 +116,9 @@ def read_ilql_heads(net: Any, args: ModelFlags, required: bool) -> ILQLHeads | N
         return None
     head, (width, hidden_size) = net.get_output_embeddings(), stored["v.inner.weight"].shape
     sizes = (hidden_size, len(head.weight), "q.1.out.weight" in stored)
+    shared = head if "q.0.scale" in stored else None
     with torch.device("meta"):
-        heads = ILQLHeads(*sizes, width=width, lm_head=head if "q.0.scale" in stored else None)
+        heads = ILQLHeads(*sizes, width=width, lm_head=shared, dueling="q.0.mean" not in stored)
     heads.load_state_dict(stored, assign=True)
     heads.q = nn.ModuleList()  # steering reads only the targets
     return heads.requires_grad_(False)

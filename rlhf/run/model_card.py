@@ -18,9 +18,9 @@ ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "max_steps", "learni
 # These suit only one machine, or are settled by those above.
 NEVER_SHOWN = ("cache_dir", "device", "per_device_train_batch_size", "num_train_epochs")
 SCRIPTS_FLAGS = """adap_kl_ctrl alpha awac_scale beta center cliprange cliprange_value cql_scale
-    critic_learning_rate critic_name_or_path decode_beta early_stopping freeze_model gamma
+    critic_learning_rate critic_name_or_path decode_beta dueling early_stopping freeze_model gamma
     group_size head_width init_kl_coef kl_horizon kl_target lam margin missing_eos_penalty
-    nll_on_prompt ppo_epochs ratio_threshold reward_baseline reward_column reward_input
+    nll_on_prompt nll_weight ppo_epochs ratio_threshold reward_baseline reward_column reward_input
     shared_q_head standardize_rewards steps_for_target_q_sync target_kl tau teacher_name_or_path
     two_qs vf_coef""".split()
 WITH_TOWER = """```python

@@ -14,13 +14,13 @@ GRPO = {"group_size": 3, "ppo_epochs": 1, "cliprange": 1e-3, "beta": 5, "missing
 ILQL = {"tau": 0.9, "gamma": 0.5, "cql_scale": 1, "awac_scale": 0.1, "beta": 1, "alpha": 0.9}
 ILQL |= {"steps_for_target_q_sync": 2, "two_qs": False, "reward_column": "other"}
 ILQL |= {"decode_beta": 30, "lam": 0.9, "shared_q_head": True, "head_width": 7}
-ILQL |= {"freeze_model": True}
+ILQL |= {"freeze_model": True, "dueling": False}
 CHANGES = {
     "orpo": {"beta": 5, "nll_on_prompt": False},
     "reward": {"margin": 2, "center": 1, "reward_input": "completion"},
     "ilql": ILQL,
     "ppo": PPO | {"vf_coef": 5},
-    "dpo": {"beta": 5},
+    "dpo": {"beta": 5, "nll_weight": 0},
     "grpo": GRPO,
     "tool": GRPO,
     "ppo_critic": PPO | {"critic_learning_rate": 0.01, "critic_name_or_path": "llama"},
@@ -52,10 +52,14 @@ def test_every_flag_of_an_algorithm_changes_its_run(train, saved, tmp_path, scri
     plain, ignored = train(script, **base), []
     for name, value in CHANGES[script].items():
         value = saved(value) if name.endswith("name_or_path") else value
-        changed = train(script, **base | {name: value})
+        needs = {"shared_q_head": True} if name == "dueling" else {}
+        changed = train(script, **base | needs | {name: value})
         if name == "decode_beta":  # it trains nothing
             said = [running.read_log(run, "samples")[-1]["completion"] for run in (plain, changed)]
             assert said[0] != said[1]
-        elif not differ(running.weights(plain), running.weights(changed)):
+        elif not differ(
+            running.weights(train(script, **base | needs) if needs else plain),
+            running.weights(changed),
+        ):
             ignored.append(name)
     assert not ignored

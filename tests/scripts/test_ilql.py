@@ -29,7 +29,13 @@ def test_the_shared_head_resumes_and_runs_on_two_ranks(train, saved, flags):
 
 @pytest.mark.parametrize(
     "family, flags",
-    [("gpt2", {}), ("gpt2", SHARED), ("phi", SHARED), ("llama", SHARED | {"use_peft": True})],
+    [
+        ("gpt2", {}),
+        ("gpt2", SHARED),
+        ("gpt2", SHARED | {"dueling": False}),
+        ("phi", SHARED),
+        ("llama", SHARED | {"use_peft": True}),
+    ],
 )
 def test_transformers_and_sample_py_steer_as_the_run_did(
     train, saved, monkeypatch, capsys, family, flags
