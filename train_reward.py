@@ -46,7 +46,6 @@ class Args(TrainingFlags):
     )
 
     lr_scheduler_type: str = "linear"
-    learning_rate_at_7b = 3e-6
     has_grad_scaler = True
 
 

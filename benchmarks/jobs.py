@@ -18,7 +18,8 @@ from rlhf.data import load_data
 from rlhf.flags import parse
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
-SAME_AS_PEER: dict[str, dict[str, Any]] = {"sft": {}, "orpo": {"beta": 0.25}, "dpo": {}}
+SAME_AS_PEER: dict[str, dict[str, Any]] = {"sft": {}, "orpo": {"beta": 0.25}}
+SAME_AS_PEER["dpo"] = {"nll_weight": 0}
 SAME_AS_PEER["ilql"] = common.TRLX_ILQL
 SENTIMENT = common.TRL_PPO | {
     "model_name_or_path": DISTILGPT2,
@@ -99,12 +100,13 @@ def grpo_job(work: Path, steps: int, dtype: str = DTYPE) -> Job:
     """
     script, start = "examples.train_grpo", work / "grpo_start"
     flags = {"config": "grpo_word_problems", "lr_scheduler_type": "constant", "num_eval_prompts": 0}
-    flags |= {"temperature": 0.8, "lora_rank": 32, "torch_dtype": dtype}
+    flags |= {"temperature": 0.8, "lora_rank": 32, "torch_dtype": dtype, "max_new_tokens": 24}
+    flags |= {"batch_size": 6, "group_size": 6, "mini_batch_size": 36, "missing_eos_penalty": 0.5}
+    flags |= {"sampling_batch_size": 64, "learning_rate": 3e-4}
     if not (start / "config.json").exists():
         common.train(script, start, **flags, max_steps=20, seed=10, merge_lora=True)
     flags |= {"model_name_or_path": start, "max_steps": steps, "learning_rate": 1e-6}
-    shared = "group_size mini_batch_size max_new_tokens missing_eos_penalty"
-    theirs = json.dumps(flags | common.published("grpo_word_problems", shared), default=str)
+    theirs = json.dumps(flags, default=str)
     peer = [common.peer_python("trl-1.20", work), PEER_SCRIPTS / "trl_grpo.py", theirs]
     return Job(script, flags, peer, [])
 

@@ -13,6 +13,7 @@ from benchmarks.sentiment import ONLINE, SEEDS, Task
 
 ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
 CLOCK = clock.__file__
+QUICK = {"micro_batch_tokens": 320, "sampling_batch_size": 64}  # on a CPU; they change no result
 
 
 def train_once(script: str, folder: Path, **flags: Any) -> Path:
@@ -39,7 +40,7 @@ def sentiment(args: Any, seed: int) -> None:
         folder = task.train(
             script, f"default-{name.replace(' × ', '-')}-{seed}", seed=seed, **flags
         )
-        result = task.measure(folder, 6 if name == "ILQL" else None)
+        result = task.measure(folder, 3 if name == "ILQL" else None)
         common.row(
             ["sentiment", name, seed, f"reward {result['reward']:.1f}, KL {result['kl']:.1f}"]
         )
@@ -52,7 +53,7 @@ def word_problems(args: Any, seed: int) -> None:
         flags = {budget: recipe[budget] for budget in ("max_steps", "max_new_tokens")}
         flags |= {"model_name_or_path": CHAT_MODEL, "reward_fn": f"{TASK}:correct", "seed": seed}
         flags |= {"train_file": f"{TASK}:small_train", "validation_file": f"{TASK}:small_held_out"}
-        folder = train_once(script, args.work / f"defaults/words-{name}-{seed}", **flags)
+        folder = train_once(script, args.work / f"defaults/words-{name}-{seed}", **flags | QUICK)
         problems, output = f"{TASK}:small_held_out", folder / "held-out.jsonl"
         right = share_right(folder, problems, f"{TASK}:correct", output)
         common.row(["word problems", name, seed, f"{right:.3f} right"])

@@ -45,16 +45,15 @@ class Args(RolloutFlags):
     cliprange: float = flag(0.2, "ε, how far the ratio may usefully move", above=0)
     beta: float = flag(0.0, "the weight of the KL from the reference", at_least=0)
     missing_eos_penalty: float | None = flag(
-        None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
+        None, "subtracted if an answer never ended; if unset, in a chat, half its lead on the worst"
     )
 
-    per_device_train_batch_size: int = 4
     num_mini_batches: int = 1
     max_steps: int | None = 200
     use_peft: bool = True
     lr_scheduler_type: str = "linear"
     temperature: float = 0.8
-    learning_rate_at_7b = 5e-6  # not a flag: the default rate is scaled from it
+    learning_rate_at_7b = 4e-6  # not a flag: the default rate is scaled from it
     has_grad_scaler = True
 
     @property

@@ -32,10 +32,14 @@ class RewardScale:
 
 
 def unfinished_penalty(scores: Tensor, ended: Tensor, size: float | None, is_chat: bool) -> Tensor:
-    """The cost of running out of room. A chat's answer should end, and a plain text need not."""
-    if size is None:
-        size = scores.std(correction=0).item() if is_chat else 0.0
-    return torch.where(ended.bool(), 0.0, size)
+    """The cost of running out of room. A chat's answer should end, and a plain text need not.
+
+    By default it is half of the answer's lead over the worst score. A fixed cost would also put a
+    quick wrong guess above a slow wrong attempt, and so teach the model to guess.
+    """
+    if size is None and is_chat and len(scores):
+        return torch.where(ended.bool(), 0.0, (scores - scores.min()) / 2)
+    return torch.where(ended.bool(), 0.0, size or 0.0)
 
 
 def token_rewards(log_ratio: Tensor, scores: Tensor, lengths: list[int], kl_coef: float) -> Tensor:

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from rlhf.batch import Example, Sequence
-from rlhf.rollout import RolloutBuffer, episode_rewards, gae, token_rewards, whiten
+from rlhf.rollout import (
+    RolloutBuffer,
+    episode_rewards,
+    gae,
+    token_rewards,
+    unfinished_penalty,
+    whiten,
+)
 from tests import golden
 
 
@@ -58,3 +65,11 @@ def test_an_episode_has_one_terminal_step_even_across_sequences():
 @pytest.mark.parametrize("lengths, want", [([2, 0, 1], [0, 1, 4]), ([0, 2, 1], [0, 2, 4])])
 def test_an_empty_rollouts_score_goes_to_no_other(lengths, want):
     assert token_rewards(torch.zeros(3), torch.tensor([1.0, 2, 4]), lengths, 0.1).tolist() == want
+
+
+def test_by_default_a_quick_wrong_guess_earns_no_more_than_a_wrong_answer_that_was_cut_off():
+    scores, ended = torch.tensor([1.0, 1.0, 0.0, 0.0]), torch.tensor([True, False, True, False])
+    assert (scores - unfinished_penalty(scores, ended, None, True)).tolist() == [1, 0.5, 0, 0]
+    assert (scores - unfinished_penalty(scores, ended, 2, True)).tolist() == [1, -1, 0, -2]
+    assert not unfinished_penalty(scores, ended, None, False).any()
+    assert not len(unfinished_penalty(scores[:0], ended[:0], None, True))

@@ -174,11 +174,11 @@ def test_a_frozen_policy_in_bf16_keeps_an_adapter_too_small_to_merge(plain):
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 @pytest.mark.parametrize("template", [None, "zephyr"])
-def test_only_in_a_chat_does_an_unfinished_answer_lose_the_spread(plain, script, template):
+def test_only_in_a_chat_does_an_unfinished_answer_lose_half_its_lead(plain, script, template):
     flags = {"template_name": template, "stop_sequences": list("abc"), "max_steps": 1}
     rows = running.rollouts(plain(script, num_logged_rollouts=99, **flags))
     scores = tiny.reward([], [row["completion"] for row in rows])
-    penalty = statistics.pstdev(scores) if template else 0
-    want = [x - penalty * (not row["ended"]) for x, row in zip(scores, rows, strict=True)]
+    halved = [(x + min(scores)) / 2 if template else x for x in scores]
+    want = [x if row["ended"] else y for x, y, row in zip(scores, halved, rows, strict=True)]
     assert [row["reward"] for row in rows] == pytest.approx(want, abs=1e-5)
     assert len({row["ended"] for row in rows}) == 2
