@@ -64,31 +64,33 @@ class SharedQ(MLP):
         self.scale = nn.Buffer(1 / (std * math.sqrt(hidden_size)).clamp(min=1e-6))
 
     @torch.no_grad()
-    def expected_row(self, hidden: Tensor) -> Tensor:
-        """Σ π(a | s)·W[a], [N, H], with π taken from the head alone, a few states at a time."""
+    def center(self, hidden: Tensor) -> Tensor:
+        """The mean row of W, [H]; or, if dueling, Σ π(a | s)·W[a], [N, H], with the head's π."""
+        if self.mean is not None:
+            return self.mean
         [head], weight = self.lm_head, self.embedding()
         probs = (head(part).softmax(-1) for part in hidden.to(head.weight.dtype).split(256))
         return torch.cat([p.to(weight.dtype) @ weight for p in probs])
 
     def embedding(self) -> Tensor:
-        """W [V, H], of which E is (W − mean)·scale."""
+        """W [V, H], of which E is (W − center)·scale."""
         [head] = self.lm_head
         return head.merged_weight() if isinstance(head, LoRA) else head.weight.detach()
 
-    def coefficients(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def coefficients(self, hidden: Tensor, center: Tensor | None) -> tuple[Tensor, Tensor]:
         """x [N, H] and c [N], in fp32, such that Q(s, a) = x·W[a] + c."""
         out = super().forward(hidden).to(self.scale.dtype)
         x = out[:, :-1] * self.scale
-        mean = self.expected_row(hidden) if self.mean is None else self.mean
-        return x, out[:, -1] - (x * mean).sum(-1)
+        center = self.center(hidden) if center is None else center
+        return x, out[:, -1] - (x * center).sum(-1)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        (x, c), [head] = self.coefficients(hidden), self.lm_head
+        (x, c), [head] = self.coefficients(hidden, None), self.lm_head
         products = head(x.to(head.weight.dtype))  # x·W for every token, plus any bias
         return products + c[:, None] - (0 if head.bias is None else head.bias)
 
-    def pick(self, hidden: Tensor, index: Tensor) -> Tensor:
-        x, c = self.coefficients(hidden)
+    def pick(self, hidden: Tensor, index: Tensor, center: Tensor | None = None) -> Tensor:
+        x, c = self.coefficients(hidden, center)
         return (x * self.embedding()[index]).sum(-1) + c
 
 
@@ -131,19 +133,24 @@ class ILQLHeads(nn.Module):
         self.target_q: Any = copy.deepcopy(self.q, {id(lm_head): lm_head}).requires_grad_(False)
         self.logprobs, self.cql = fused_logprobs if fused else plain_logprobs, cql
 
-    def q_values(self, q: MLP, hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor | None]:
+    def q_values(
+        self, q: MLP, hidden: Tensor, actions: Tensor, center: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Q(s, a) and logsumexp Q(s, ·). Either kind of head ends in a vocabulary-wide Linear."""
         if not isinstance(q, SharedQ):
             return self.logprobs(q.features(hidden), q.out.weight, q.out.bias, actions)[:2]
         if not self.cql:
-            return q.pick(hidden, actions), None
-        x, c = q.coefficients(hidden)
+            return q.pick(hidden, actions, center), None
+        x, c = q.coefficients(hidden, center)
         picked, logsumexp, _ = self.logprobs(x, q.embedding(), None, actions)
         return picked + c, logsumexp + c
 
     def forward(self, hidden: Tensor, actions: Tensor) -> ILQLValues:
-        qs, logsumexps = zip(*(self.q_values(q, hidden, actions) for q in self.q), strict=True)
-        targets = torch.stack([target.pick(hidden.detach(), actions) for target in self.target_q])
+        # A dueling head's centre takes a pass over the vocabulary, so all the heads share one.
+        shared = {"center": self.q[0].center(hidden)} if isinstance(self.q[0], SharedQ) else {}
+        values = [self.q_values(q, hidden, actions, **shared) for q in self.q]
+        qs, logsumexps = zip(*values, strict=True)
+        targets = torch.stack([q.pick(hidden.detach(), actions, **shared) for q in self.target_q])
         return ILQLValues(
             q=torch.stack(qs),
             q_logsumexp=None if logsumexps[0] is None else torch.stack(logsumexps),
