@@ -75,6 +75,14 @@ def through(template: Template, history: list[Turn], turns: list[Turn], i: int) 
     return sequence
 
 
+def add_turn(sequences: list[Sequence], sequence: Sequence) -> None:
+    """If it only adds to a conversation's last sequence, it takes that one's place."""
+    if sequences and sequence.ids[: (n := len(sequences[-1].ids))] == sequences[-1].ids:
+        sequence.is_answer[:n] = sequences.pop().is_answer
+    sequence.continues = bool(sequences)
+    sequences.append(sequence)
+
+
 def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
     """Train on each answer after exactly the ids that it would follow at inference."""
     template, answers = cutter.template, [i for i, turn in enumerate(turns) if is_trained(turn)]
@@ -82,11 +90,7 @@ def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
         return [whole]
     sequences: list[Sequence] = []
     for i in answers:
-        sequence = through(template, turns[:i], turns, i)
-        if sequences and sequence.ids[: (n := len(sequences[-1].ids))] == sequences[-1].ids:
-            sequence.is_answer[:n] = sequences.pop().is_answer  # one sequence serves both
-        sequence.continues = bool(sequences)
-        sequences.append(sequence)
+        add_turn(sequences, sequence := through(template, turns[:i], turns, i))
         is_full = len(sequence.ids) - prompt_length(sequences[:1]) > cutter.max_length
         if is_full or len(sequences) > cutter.most_sequences:  # no later answer fits
             break

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rlhf.batch import Example, Sequence
 from rlhf.data import Prompt
+from rlhf.data.tokens import add_turn
 from rlhf.data.turns import Turn
 from rlhf.generate import Completion
 from rlhf.text import added_text
@@ -46,17 +47,10 @@ class Sample:
         return first["content"] + "".join(f"\n[{t['role']}] {t['content']}" for t in rest)
 
     def as_example(self) -> Example:
-        """The sampled ids themselves, each after the very ids that it followed.
-
-        Turns are one sequence for as long as each prompt only adds to what came before it.
-        """
+        """The sampled ids themselves, each after the very ids that it followed."""
         sequences: list[Sequence] = []
         for prompt, completion in zip(self.prompts, self.completions, strict=True):
-            sequence = Sequence.join(prompt.ids, completion.ids)
-            if sequences and prompt.ids[: (n := len(sequences[-1].ids))] == sequences[-1].ids:
-                sequence.is_answer[:n] = sequences.pop().is_answer
-            sequence.continues = bool(sequences)
-            sequences.append(sequence)
+            add_turn(sequences, Sequence.join(prompt.ids, completion.ids))
         return Example(sequences)
 
 
