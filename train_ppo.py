@@ -1,6 +1,6 @@
 """PPO (Schulman et al. 2017, arXiv 1707.06347) on a reward, as in Ziegler et al. 2019 (1909.08593).
 
-Each step samples and scores a batch of rollouts, then makes several passes of updates on them:
+Each step samples and scores a batch of rollouts, then updates on them, a minibatch at a time:
 
     r_t  = −κ·(log π_old − log π_ref), plus the score at an answer's last token
     Â    = GAE(r, v_old) − its mean         G = GAE(r, v_old) + v_old           ρ = π / π_old

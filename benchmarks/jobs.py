@@ -94,7 +94,7 @@ def long_ppo_job(imdb: str, work: Path, steps: int, dtype: str = DTYPE) -> Job:
 
 
 def grpo_job(work: Path, steps: int, dtype: str = DTYPE) -> Job:
-    """The word problems' recipe, from its model after 20 steps, when many groups tie.
+    """The word problems, six answers to each of six, from step 20 on, when many groups tie.
 
     The learning rate is so low that both sides go on sampling from the same policy.
     """
