@@ -72,7 +72,7 @@ class Args(RolloutFlags):
     target_kl: float = flag(0.1, "early stop: a token's KL from the old policy", above=0)
     reward_baseline: float = flag(0.0, "subtracted from every score; standardising undoes it")
     missing_eos_penalty: float | None = flag(
-        None, "subtracted if an answer never ended; if unset, in a chat, half its lead on the worst"
+        None, "subtracted if an answer never ended; if unset, the scores' spread in a chat, else 0"
     )
     group_size: int = flag(4, "answers to each prompt", at_least=1, in_old_runs=1)
     standardize_rewards: bool = flag(

@@ -124,7 +124,8 @@ def main(args: Args) -> Path:
         # How good was each answer, beside the others to its prompt?
         scores = torch.tensor(reward(samples))  # [rollouts]
         ended = torch.tensor([sample.completion.ended for sample in samples])
-        scores -= unfinished_penalty(scores, ended, args.missing_eos_penalty, data.is_chat)
+        penalty = args.missing_eos_penalty
+        scores -= unfinished_penalty(scores, ended, penalty, data.is_chat, whitened=True)
         relative = torch.cat([whiten(group) for group in scores.split(args.group_size)])
         # An answer with no advantage and no KL term has no gradient, so it needs no pass.
         idle = {r for r, a in zip(rollouts, relative, strict=True) if a == 0 and not reference}

@@ -31,14 +31,18 @@ class RewardScale:
             self.spread = ((squares + error * (score - self.mean)) / self.count) ** 0.5
 
 
-def unfinished_penalty(scores: Tensor, ended: Tensor, size: float | None, is_chat: bool) -> Tensor:
+def unfinished_penalty(
+    scores: Tensor, ended: Tensor, size: float | None, is_chat: bool, *, whitened: bool = False
+) -> Tensor:
     """The cost of running out of room. A chat's answer should end, and a plain text need not.
 
-    By default it is half of the answer's lead over the worst score. A fixed cost would also put a
-    quick wrong guess above a slow wrong attempt, and so teach the model to guess.
+    By default it is the scores' spread. But if each group is then `whitened`, any fixed cost gives
+    a quick guess a full advantage in a group that is all wrong. So there it is half of the answer's
+    lead over the worst score.
     """
     if size is None and is_chat and len(scores):
-        return torch.where(ended.bool(), 0.0, (scores - scores.min()) / 2)
+        default = (scores - scores.min()) / 2 if whitened else scores.std(correction=0)
+        return torch.where(ended.bool(), 0.0, default)
     return torch.where(ended.bool(), 0.0, size or 0.0)
 
 

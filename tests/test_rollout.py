@@ -67,9 +67,10 @@ def test_an_empty_rollouts_score_goes_to_no_other(lengths, want):
     assert token_rewards(torch.zeros(3), torch.tensor([1.0, 2, 4]), lengths, 0.1).tolist() == want
 
 
-def test_by_default_a_quick_wrong_guess_earns_no_more_than_a_wrong_answer_that_was_cut_off():
+def test_in_a_group_a_quick_wrong_guess_earns_no_more_than_a_wrong_answer_that_was_cut_off():
     scores, ended = torch.tensor([1.0, 1.0, 0.0, 0.0]), torch.tensor([True, False, True, False])
-    assert (scores - unfinished_penalty(scores, ended, None, True)).tolist() == [1, 0.5, 0, 0]
+    assert unfinished_penalty(scores, ended, None, True, whitened=True).tolist() == [0, 0.5, 0, 0]
+    assert unfinished_penalty(scores, ended, None, True).tolist() == [0, 0.5, 0, 0.5]
     assert (scores - unfinished_penalty(scores, ended, 2, True)).tolist() == [1, -1, 0, -2]
     assert not unfinished_penalty(scores, ended, None, False).any()
     assert not len(unfinished_penalty(scores[:0], ended[:0], None, True))

@@ -174,11 +174,13 @@ def test_a_frozen_policy_in_bf16_keeps_an_adapter_too_small_to_merge(plain):
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 @pytest.mark.parametrize("template", [None, "zephyr"])
-def test_only_in_a_chat_does_an_unfinished_answer_lose_half_its_lead(plain, script, template):
+def test_only_in_a_chat_does_an_unfinished_answer_lose_something(plain, script, template):
     flags = {"template_name": template, "stop_sequences": list("abc"), "max_steps": 1}
     rows = running.rollouts(plain(script, num_logged_rollouts=99, **flags))
     scores = tiny.reward([], [row["completion"] for row in rows])
-    halved = [(x + min(scores)) / 2 if template else x for x in scores]
-    want = [x if row["ended"] else y for x, y, row in zip(scores, halved, rows, strict=True)]
+    spread, worst = statistics.pstdev(scores), min(scores)
+    lowered = [x - spread if script == "ppo" else (x + worst) / 2 for x in scores]
+    keeps = [row["ended"] or not template for row in rows]
+    want = [x if kept else y for x, y, kept in zip(scores, lowered, keeps, strict=True)]
     assert [row["reward"] for row in rows] == pytest.approx(want, abs=1e-5)
     assert len({row["ended"] for row in rows}) == 2
