@@ -11,8 +11,8 @@ Heads on the language model learn what each next token is worth. With u = Q̄(s,
 
 Q̄ is the smaller of the target heads, which follow the Q heads slowly. Sampling is steered towards
 high reward by log π + decode_beta·(Q̄ − V). As in trlx, one backbone carries the policy and all the
-heads; the paper has a model for each. λ and the shared, dueling Q head are our own, and a small log
-needs them. recipes/ilql_hh.toml has trlx's settings, without them.
+heads; the paper has a model for each. λ and the shared, dueling Q head, which steers only as far as
+π is in doubt, are our own. A small log needs them. recipes/ilql_hh.toml has trlx's settings.
 
     python train_ilql.py                # the demo
     torchrun --nproc_per_node 2 train_ilql.py --model_name_or_path MODEL --train_file REWARDED.jsonl
@@ -57,7 +57,7 @@ class Args(GenerativeFlags):
     steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
     two_qs: bool = flag(False, "two Q heads, which resist over-estimation")
     decode_beta: list[float] = flag(
-        [0.0, 5.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
+        [0.0, 7.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
     )
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
     lam: float = flag(

@@ -132,6 +132,7 @@ class ILQLHeads(nn.Module):
         # The second argument makes the copies use the same `lm_head`.
         self.target_q: Any = copy.deepcopy(self.q, {id(lm_head): lm_head}).requires_grad_(False)
         self.logprobs, self.cql = fused_logprobs if fused else plain_logprobs, cql
+        self.dueling = dueling and lm_head is not None
 
     def q_values(
         self, q: MLP, hidden: Tensor, actions: Tensor, center: Tensor | None = None
@@ -170,6 +171,12 @@ class ILQLHeads(nn.Module):
         return [self.target_q, self.v]
 
     def steer(self, logits: Tensor, hidden: Tensor, beta: float) -> Tensor:
-        """Decoding: log π + β·(Q̄ − V) for every next token, [B, V]."""
+        """Decoding: log π + β·(Q̄ − V) for every next token, [B, V].
+
+        A dueling head has learnt only where the model had a choice, and elsewhere its Q of other
+        tokens is a guess. So its β is multiplied by the model's doubt, 1 − max π.
+        """
         target_q = torch.stack([target(hidden) for target in self.target_q]).amin(0)
-        return logits.log_softmax(-1) + beta * (target_q.to(logits.dtype) - self.v(hidden))
+        logp = logits.log_softmax(-1)
+        doubt = 1 - logp.amax(-1, keepdim=True).exp() if self.dueling else 1
+        return logp + beta * doubt * (target_q.to(logits.dtype) - self.v(hidden))

@@ -134,3 +134,14 @@ def test_only_a_dueling_head_gives_no_credit_for_the_answer_to_an_easy_prompt(du
     first, second = heads.q[0](hidden).unbind(1)
     assert loss < 1e-3
     assert ((first - second).abs().max() < 1e-3) == dueling
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_a_dueling_head_steers_only_as_far_as_the_model_is_in_doubt(float64, dueling):
+    torch.manual_seed(0)
+    heads = ILQLHeads(4, 3, False, lm_head=torch.nn.Linear(4, 3), dueling=dueling)
+    torch.nn.init.normal_(heads.target_q[0].out.weight)
+    logp, hidden = torch.tensor([[0.98, 0.01, 0.01], [0.3, 0.4, 0.3]]).log(), torch.randn(2, 4)
+    strength = torch.tensor([[0.1], [3.0]]) if dueling else 5
+    want = logp + strength * heads.target_q[0](hidden)  # V starts at 0
+    torch.testing.assert_close(heads.steer(logp + 9, hidden, beta=5), want)
