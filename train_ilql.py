@@ -57,7 +57,7 @@ class Args(GenerativeFlags):
     steps_for_target_q_sync: int = flag(1, "steps between syncs", at_least=1)
     two_qs: bool = flag(False, "two Q heads, which resist over-estimation")
     decode_beta: list[float] = flag(
-        [0.0, 7.0], "steering strengths to evaluate; sample.py takes the last", may_change=True
+        [0.0, 1.4], "steering strengths to evaluate; sample.py takes the last", may_change=True
     )
     reward_column: str = flag("reward", "pairs need none: chosen is +1 and rejected −1")
     lam: float = flag(

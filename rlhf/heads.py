@@ -174,9 +174,9 @@ class ILQLHeads(nn.Module):
         """Decoding: log π + β·(Q̄ − V) for every next token, [B, V].
 
         A dueling head has learnt only where the model had a choice, and elsewhere its Q of other
-        tokens is a guess. So its β is multiplied by the model's doubt, 1 − max π.
+        tokens is a guess. So its β is multiplied by the model's doubt, the entropy of π.
         """
         target_q = torch.stack([target(hidden) for target in self.target_q]).amin(0)
         logp = logits.log_softmax(-1)
-        doubt = 1 - logp.amax(-1, keepdim=True).exp() if self.dueling else 1
+        doubt = torch.special.entr(logp.exp()).sum(-1, keepdim=True) if self.dueling else 1
         return logp + beta * doubt * (target_q.to(logits.dtype) - self.v(hidden))

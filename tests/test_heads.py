@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -141,7 +142,7 @@ def test_a_dueling_head_steers_only_as_far_as_the_model_is_in_doubt(float64, due
     torch.manual_seed(0)
     heads = ILQLHeads(4, 3, False, lm_head=torch.nn.Linear(4, 3), dueling=dueling)
     torch.nn.init.normal_(heads.target_q[0].out.weight)
-    logp, hidden = torch.tensor([[0.98, 0.01, 0.01], [0.3, 0.4, 0.3]]).log(), torch.randn(2, 4)
-    strength = torch.tensor([[0.1], [3.0]]) if dueling else 5
+    logp, hidden = torch.tensor([[1, 0, 0], [0.5, 0.25, 0.25]]).log(), torch.randn(2, 4)
+    strength = 5 * torch.tensor([[0], [1.5 * math.log(2)]]) if dueling else 5
     want = logp + strength * heads.target_q[0](hidden)  # V starts at 0
     torch.testing.assert_close(heads.steer(logp + 9, hidden, beta=5), want)
