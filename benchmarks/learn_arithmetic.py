@@ -85,7 +85,7 @@ class Study:
         if method in SCRIPTS:
             common.train(SCRIPTS[method], folder, config=self.recipe(method), **flags)
             return folder
-        names = "model_name_or_path use_peft lora_rank learning_rate lr_scheduler_type".split()
+        names = "model_name_or_path use_peft lora_rank lr_scheduler_type".split()
         flags |= {name: self.grpo[name] for name in names} | {"train_file": self.own_successes()}
         flags |= {"batch_size": 8, "num_train_epochs": 2, "validation_split_percentage": 0}
         common.train("train_sft", folder, **flags)

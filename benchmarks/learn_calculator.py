@@ -11,7 +11,7 @@ from recipes import arithmetic
 
 CALCULATOR = f"{common.ROOT}/examples/train_tool.py:calculator"
 RL = {"train_file": f"{TASK}:train", "reward_fn": f"{TASK}:correct"}
-RL |= {"max_steps": "20", "max_new_tokens": "16"}
+RL |= {"max_steps": "20", "max_new_tokens": "16", "batch_size": "4", "learning_rate": "3.8e-4"}
 
 
 def measure(name: str, model: Path, **flags: Any) -> None:

@@ -16,6 +16,7 @@ from benchmarks.sentiment import (
     ONLINE,
     SEEDS,
     TUNED,
+    TUNED_ILQL,
     TUNED_PPO,
     Result,
     Task,
@@ -113,7 +114,7 @@ def dpo(task: Task) -> Points:
 def ilql(
     task: Task, name: str = "ilql", betas: tuple[float, ...] = (3, 6, 9), **changes: Any
 ) -> Points:
-    flags = {"train_file": task.file("rewarded", scored_samples(task))}
+    flags = TUNED_ILQL | {"train_file": task.file("rewarded", scored_samples(task))}
     folders = [task.train("train_ilql", f"{name}-{s}", seed=s, **flags | changes) for s in SEEDS]
     return {f"β {beta}": [task.measure(folder, beta) for folder in folders] for beta in betas}
 

@@ -5,14 +5,15 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from benchmarks import clock, common
+from benchmarks import common, queues
 from benchmarks.common import CHAT_MODEL
 from benchmarks.learn_arithmetic import TASK, answers
 from benchmarks.learn_compare import scored_samples
-from benchmarks.sentiment import ONLINE, SEEDS, Task
+from benchmarks.sentiment import ONLINE, SEEDS, TUNED_ILQL, Task
+from recipes.arithmetic import small_train
 
 ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
-CLOCK = clock.__file__
+QUEUES = queues.__file__
 QUICK = {"micro_batch_tokens": 320, "sampling_batch_size": 64}  # on a CPU; they change no result
 
 
@@ -30,9 +31,8 @@ def share_right(model: Any, prompts: str, checker: str, output: Path, **flags: A
 def sentiment(args: Any, seed: int) -> None:
     task = Task(args.imdb, args.work)
     online = ONLINE | {"max_steps": 30}
-    runs: dict[str, tuple[str, dict[str, Any]]] = {
-        name: (script, online) for name, script in ON_SAMPLES.items()
-    }
+    runs: dict[str, tuple[str, dict[str, Any]]] = {"PPO": ("train_ppo", online)}
+    runs["GRPO"] = "examples.train_grpo", ONLINE | {"max_steps": 15}  # as many samples as PPO
     runs["ILQL"] = "train_ilql", {"train_file": task.file("rewarded", scored_samples(task))}
     for factor in (0.01, 100) if seed == SEEDS[0] else ():
         runs[f"PPO × {factor}"] = "train_ppo", online | {"reward_weights": f"model={factor}"}
@@ -40,7 +40,7 @@ def sentiment(args: Any, seed: int) -> None:
         folder = task.train(
             script, f"default-{name.replace(' × ', '-')}-{seed}", seed=seed, **flags
         )
-        result = task.measure(folder, 3 if name == "ILQL" else None)
+        result = task.measure(folder, 1.4 if name == "ILQL" else None)
         common.row(
             ["sentiment", name, seed, f"reward {result['reward']:.1f}, KL {result['kl']:.1f}"]
         )
@@ -57,20 +57,27 @@ def word_problems(args: Any, seed: int) -> None:
         problems, output = f"{TASK}:small_held_out", folder / "held-out.jsonl"
         right = share_right(folder, problems, f"{TASK}:correct", output)
         common.row(["word problems", name, seed, f"{right:.3f} right"])
+    # ILQL goes on from the last of those, which is mostly right, with a log of its own answers.
+    rows = common.write_rows(folder / "problems.jsonl", small_train()[-200:])
+    answers(folder, rows, log := folder / "log.jsonl", num_samples=2, max_new_tokens=24, seed=seed)
+    steered = args.work / f"defaults/words-ILQL-{seed}"
+    train_once("train_ilql", steered, model_name_or_path=folder, train_file=log, seed=seed)
+    after = share_right(steered, problems, f"{TASK}:correct", steered / "held-out.jsonl")
+    common.row(["word problems", "ILQL", seed, f"right: {right:.3f} to {after:.3f}"])
 
 
-def departures(args: Any, seed: int) -> None:
-    work, checker = args.work / f"defaults/clock-{seed}", f"{CLOCK}:correct"
+def new_task(args: Any, seed: int) -> None:
+    work, checker = args.work / f"defaults/queues-{seed}", f"{QUEUES}:correct"
 
     def right(model: Any) -> str:
         output = (work.parent if model == CHAT_MODEL else model) / "held-out.jsonl"
-        share = share_right(model, f"{CLOCK}:held_out", checker, output, max_new_tokens=12)
+        share = share_right(model, f"{QUEUES}:held_out", checker, output, max_new_tokens=12)
         return f"{share:.3f}"
 
     def train(name: str, script: str, start: Any, rows: Any, pairs: str = "", **flags: Any) -> Path:
         """`pairs` names the script's metric of how many held-out pairs it ranks rightly."""
         flags |= {"model_name_or_path": start, "train_file": rows, "seed": seed}
-        flags |= {"validation_file": f"{CLOCK}:held_out_pairs"} if pairs else {}
+        flags |= {"validation_file": f"{QUEUES}:held_out_pairs"} if pairs else {}
         folder, results = work / name, []
         if script != "train_reward":
             train_once(script, folder, **flags)
@@ -80,25 +87,26 @@ def departures(args: Any, seed: int) -> None:
         if pairs:
             before, *_, after = common.read_log(folder)
             results.append(f"pairs: {before[f'eval/{pairs}']:.2f} to {after[f'eval/{pairs}']:.2f}")
-        common.row(["clock", name, seed, "; ".join(results)])
+        common.row(["queues", name, seed, "; ".join(results)])
         return folder
 
-    first, more = f"{CLOCK}:train", f"{CLOCK}:more"
+    first, more = f"{QUEUES}:train", f"{QUEUES}:more"
     train("SFT", "train_sft", CHAT_MODEL, first)
     train("ORPO", "train_orpo", CHAT_MODEL, first, "rewards/accuracies")
     train("reward", "train_reward", CHAT_MODEL, first, "accuracy")
     # The others start from one model for all seeds, which has had the rows to be mostly right.
-    rows = {"model_name_or_path": CHAT_MODEL, "train_file": f"{CLOCK}:many"}
-    good = train_once("train_sft", work.parent / "clock-start", **rows)
+    rows = {"model_name_or_path": CHAT_MODEL, "train_file": f"{QUEUES}:many"}
+    good = train_once("train_sft", work.parent / "queues-start", **rows)
     train("DPO", "examples.train_dpo", good, more, "accuracy")
     for name, script in ON_SAMPLES.items():
         train(name, script, good, more, reward_fn=checker, max_steps=15)
-    log = work.parent / "clock-log.jsonl"
-    answers(good, more, log, reward_fn=checker, num_samples=2, max_new_tokens=12)
+    log = work / "log.jsonl"
+    answers(good, more, log, reward_fn=checker, num_samples=2, max_new_tokens=12, seed=seed)
     train("ILQL", "train_ilql", good, log)
+    train("ILQL-not-dueling", "train_ilql", good, log, **TUNED_ILQL | {"decode_beta": 6})
 
 
-TASKS = {"sentiment": sentiment, "word_problems": word_problems, "clock": departures}
+TASKS = {"sentiment": sentiment, "word_problems": word_problems, "queues": new_task}
 
 
 def main() -> None:

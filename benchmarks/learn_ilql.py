@@ -1,4 +1,4 @@
-"""ILQL on the sentiment task, and the same without each of its three changes."""
+"""ILQL on the sentiment task, and the same without its shared head or its λ-returns."""
 
 import itertools
 import statistics
@@ -10,8 +10,7 @@ from benchmarks.sentiment import KL_COEF, Task, each, mean
 
 # Each has the strengths of steering that suit the size of its values.
 VARIANTS: dict[str, dict[str, Any]] = {
-    "the defaults": {},
-    "not dueling": {"name": "ilql-not-dueling", "dueling": False},
+    "tuned": {},
     "one-step targets": {"name": "ilql-one-step", "betas": (6, 24), "lam": 0},
     "a table for Q": {"name": "ilql-table", "betas": (0.5, 2), "shared_q_head": False},
 }
