@@ -103,7 +103,7 @@ def new_task(args: Any, seed: int) -> None:
     log = work / "log.jsonl"
     answers(good, more, log, reward_fn=checker, num_samples=2, max_new_tokens=12, seed=seed)
     train("ILQL", "train_ilql", good, log)
-    train("ILQL-not-dueling", "train_ilql", good, log, **TUNED_ILQL | {"decode_beta": 6})
+    train("ILQL-not-dueling", "train_ilql", good, log, **TUNED_ILQL, decode_beta=6)
 
 
 TASKS = {"sentiment": sentiment, "word_problems": word_problems, "queues": new_task}
