@@ -235,9 +235,9 @@ def test_a_base_that_changes_during_the_run_costs_only_the_merge(
 
 def test_dropout_is_the_runs_own_and_not_the_starting_adapters(train):
     start = train("sft", use_peft=True, lora_dropout=0.5, learning_rate=0.01)
+    flags = {"model": start, "use_peft": True, "nll_weight": 0}
     losses = [
-        running.steps(train("dpo", model=start, use_peft=True, lora_dropout=p))[0]["loss"]
-        for p in (None, 0, 0.5)
+        running.steps(train("dpo", lora_dropout=p, **flags))[0]["loss"] for p in (None, 0, 0.5)
     ]
     assert [abs(loss - math.log(2)) < 1e-6 for loss in losses] == [True, True, False]
 
