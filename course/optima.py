@@ -92,8 +92,10 @@ def read_heads(folder: Path, states: list[Answer]) -> dict[str, Tensor]:
         out = layer(f"{head}.out", layer(f"{head}.inner", hidden).relu())
         if f"{head}.scale" not in weights:
             return out
-        embedding = (model.lm_head.weight - weights[f"{head}.mean"]) * weights[f"{head}.scale"]
-        return out[:, -1:] + out[:, :-1] @ embedding.T  # a shared head's b + g·E
+        rows, g = model.lm_head.weight, out[:, :-1] * weights[f"{head}.scale"]
+        expected = model.lm_head(hidden).softmax(1) @ rows  # a dueling head stores no mean
+        center = weights.get(f"{head}.mean", expected)
+        return out[:, -1:] + g @ rows.T - (g * center).sum(1, keepdim=True)  # b + g·E
 
     heads = [name.removesuffix(".out.bias") for name in weights if name.endswith(".out.bias")]
     return {head: values(head) for head in heads}
