@@ -257,6 +257,7 @@ if not (mark := pathlib.Path({str(tmp_path)!r}, str(rank()))).exists():
     gather(None)
     time.sleep(600) if rank() else os._exit(1)
 print("met again with counts", sorted(counts))
+torch.distributed.destroy_process_group()  # as `launch` does, or gloo may abort at exit
 """,
         encoding="utf-8",
     )
