@@ -28,6 +28,8 @@ class NoPlace(Exception):
 def stays_fp32(net: Any, name: str) -> bool:
     """Whether the family asks for that, as many do for the router of their experts."""
     patterns = getattr(net, "_keep_in_fp32_modules_strict", None) or ()
+    if "e_score_correction_bias" in patterns:  # transformers 5.17 names only the router's bias
+        patterns = [*patterns, r"\.gate\.weight"]
     return any(re.search(pattern, name) for pattern in patterns)
 
 
