@@ -59,7 +59,8 @@ def word_problems(args: Any, seed: int) -> None:
         common.row(["word problems", name, seed, f"{right:.3f} right"])
     # ILQL goes on from the last of those, which is mostly right, with a log of its own answers.
     rows = common.write_rows(folder / "problems.jsonl", small_train()[-200:])
-    answers(folder, rows, log := folder / "log.jsonl", num_samples=2, max_new_tokens=24, seed=seed)
+    log = folder / "log.jsonl"
+    answers(folder, rows, log, num_samples=2, max_new_tokens=24, seed=seed)
     steered = args.work / f"defaults/words-ILQL-{seed}"
     train_once("train_ilql", steered, model_name_or_path=folder, train_file=log, seed=seed)
     after = share_right(steered, problems, f"{TASK}:correct", steered / "held-out.jsonl")

@@ -90,7 +90,8 @@ def every_answer(cutter: Cutter, turns: list[Turn]) -> list[Sequence]:
         return [whole]
     sequences: list[Sequence] = []
     for i in answers:
-        add_turn(sequences, sequence := through(template, turns[:i], turns, i))
+        sequence = through(template, turns[:i], turns, i)
+        add_turn(sequences, sequence)
         is_full = len(sequence.ids) - prompt_length(sequences[:1]) > cutter.max_length
         if is_full or len(sequences) > cutter.most_sequences:  # no later answer fits
             break
