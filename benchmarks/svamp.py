@@ -21,7 +21,7 @@ CHECKER = {"reward_fn": f"{svamp.__file__}:correct"}
 ROOM = {"max_new_tokens": 24}
 EQUATIONS, STORIES = 256, 4000  # the start of the first track; generated rows in the second
 SAMPLES, TEMPERATURE = 8, 1.2  # every method gets so many scored samples of each problem
-# These change no result. On a CPU, a small micro-batch stays in the cache.
+# On a CPU, a small micro-batch stays in the cache. The tuning fifth replaces a hold-out.
 QUICK = {"micro_batch_tokens": 320, "validation_split_percentage": 0}
 LORA = {"use_peft": True, "target_modules": "q_proj,k_proj,v_proj,o_proj,down_proj"}
 OFFLINE = LORA | {"batch_size": 16, "num_train_epochs": 1}
