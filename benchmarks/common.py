@@ -158,6 +158,14 @@ def train(
     return execute([sys.executable, "-m", script, *words(**flags)], environment)[1]
 
 
+def train_once(script: str, folder: Path, **flags: Any) -> Path:
+    """A run that has finished is kept, as each takes minutes. It samples no evaluation."""
+    if not (folder / "README.md").exists():  # the last thing that a run writes
+        flags |= {} if script == "train_reward" else {"num_eval_prompts": 0}
+        train(script, folder, **flags)
+    return folder
+
+
 def train_here(name: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
     """Run a script, such as sft, quietly and in this process. Returns the log of its steps."""
     module = import_module(f"train_{name}")

@@ -5,8 +5,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import train_ilql
 from benchmarks import common, queues
-from benchmarks.common import CHAT_MODEL
+from benchmarks.common import CHAT_MODEL, train_once
 from benchmarks.learn_arithmetic import TASK, answers
 from benchmarks.learn_compare import scored_samples
 from benchmarks.sentiment import ONLINE, SEEDS, TUNED_ILQL, Task
@@ -14,13 +15,8 @@ from recipes.arithmetic import small_train
 
 ON_SAMPLES = {"PPO": "train_ppo", "GRPO": "examples.train_grpo"}
 QUEUES = queues.__file__
+STEERING = train_ilql.Args().decode_beta[-1]
 QUICK = {"micro_batch_tokens": 320, "sampling_batch_size": 64}  # on a CPU; they change no result
-
-
-def train_once(script: str, folder: Path, **flags: Any) -> Path:
-    if not (folder / "README.md").exists():  # the last thing that a run writes
-        common.train(script, folder, num_eval_prompts=0, **flags)
-    return folder
 
 
 def share_right(model: Any, prompts: str, checker: str, output: Path, **flags: Any) -> float:
@@ -40,13 +36,17 @@ def sentiment(args: Any, seed: int) -> None:
         folder = task.train(
             script, f"default-{name.replace(' × ', '-')}-{seed}", seed=seed, **flags
         )
-        result = task.measure(folder, 1.4 if name == "ILQL" else None)
+        result = task.measure(folder, STEERING if name == "ILQL" else None)
         common.row(
             ["sentiment", name, seed, f"reward {result['reward']:.1f}, KL {result['kl']:.1f}"]
         )
 
 
 def word_problems(args: Any, seed: int) -> None:
+    def right(model: Path) -> str:
+        problems, output = f"{TASK}:small_held_out", model / "held-out.jsonl"
+        return f"{share_right(model, problems, f'{TASK}:correct', output):.3f}"
+
     for name, script in ON_SAMPLES.items():
         path = common.ROOT / f"recipes/{name.lower()}_word_problems.toml"
         recipe = tomllib.loads(path.read_text(encoding="utf-8"))
@@ -54,17 +54,14 @@ def word_problems(args: Any, seed: int) -> None:
         flags |= {"model_name_or_path": CHAT_MODEL, "reward_fn": f"{TASK}:correct", "seed": seed}
         flags |= {"train_file": f"{TASK}:small_train", "validation_file": f"{TASK}:small_held_out"}
         folder = train_once(script, args.work / f"defaults/words-{name}-{seed}", **flags | QUICK)
-        problems, output = f"{TASK}:small_held_out", folder / "held-out.jsonl"
-        right = share_right(folder, problems, f"{TASK}:correct", output)
-        common.row(["word problems", name, seed, f"{right:.3f} right"])
-    # ILQL goes on from the last of those, which is mostly right, with a log of its own answers.
-    rows = common.write_rows(folder / "problems.jsonl", small_train()[-200:])
-    log = folder / "log.jsonl"
-    answers(folder, rows, log, num_samples=2, max_new_tokens=24, seed=seed)
-    steered = args.work / f"defaults/words-ILQL-{seed}"
-    train_once("train_ilql", steered, model_name_or_path=folder, train_file=log, seed=seed)
-    after = share_right(steered, problems, f"{TASK}:correct", steered / "held-out.jsonl")
-    common.row(["word problems", "ILQL", seed, f"right: {right:.3f} to {after:.3f}"])
+        common.row(["word problems", name, seed, f"{right(folder)} right"])
+    # ILQL goes on from GRPO's result, which is mostly right, with a log of its own answers.
+    start, steered = (args.work / f"defaults/words-{name}-{seed}" for name in ("GRPO", "ILQL"))
+    rows = common.write_rows(start / "problems.jsonl", small_train()[-200:])
+    log = start / "log.jsonl"
+    answers(start, rows, log, num_samples=2, max_new_tokens=24, seed=seed)
+    train_once("train_ilql", steered, model_name_or_path=start, train_file=log, seed=seed)
+    common.row(["word problems", "ILQL", seed, f"right: {right(start)} to {right(steered)}"])
 
 
 def new_task(args: Any, seed: int) -> None:
@@ -79,12 +76,9 @@ def new_task(args: Any, seed: int) -> None:
         """`pairs` names the script's metric of how many held-out pairs it ranks rightly."""
         flags |= {"model_name_or_path": start, "train_file": rows, "seed": seed}
         flags |= {"validation_file": f"{QUEUES}:held_out_pairs"} if pairs else {}
-        folder, results = work / name, []
+        folder, results = train_once(script, work / name, **flags), []
         if script != "train_reward":
-            train_once(script, folder, **flags)
             results.append(f"right: {right(start)} to {right(folder)}")
-        elif not (folder / "README.md").exists():
-            common.train(script, folder, **flags)
         if pairs:
             before, *_, after = common.read_log(folder)
             results.append(f"pairs: {before[f'eval/{pairs}']:.2f} to {after[f'eval/{pairs}']:.2f}")
