@@ -2,14 +2,15 @@
 
 import functools
 import random
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from transformers import AutoTokenizer
 
 from benchmarks import common
 from benchmarks.learn_arithmetic import answers
@@ -19,8 +20,9 @@ from rlhf import UserError
 
 CHECKER = {"reward_fn": f"{svamp.__file__}:correct"}
 ROOM = {"max_new_tokens": 24}
-EQUATIONS, STORIES = 256, 4000  # the start of the first track; generated rows in the second
+EQUATIONS, STORIES = 256, 8000  # the start of the first track; generated rows in the second
 SAMPLES, TEMPERATURE = 8, 1.2  # every method gets so many scored samples of each problem
+ROUNDS = 4  # over which `retries` spreads as many
 # On a CPU, a small micro-batch stays in the cache. The tuning fifth replaces a hold-out.
 QUICK = {"micro_batch_tokens": 320, "validation_split_percentage": 0}
 LORA = {"use_peft": True, "target_modules": "q_proj,k_proj,v_proj,o_proj,down_proj"}
@@ -41,6 +43,9 @@ class Study:
         others = list(self.tests)
         del others[svamp.TUNING]
         self.parts = {"tuning": self.tests[svamp.TUNING], "others": others}
+        # The answers' tokens in each file and run that a method has asked for.
+        self.sampled: dict[str, int] = {}
+        self.trained: dict[str, int] = {}
 
     def file(self, name: str, rows: list[Row], *columns: str) -> Path:
         rows = [{column: row[column] for column in columns or row} for row in rows]
@@ -49,11 +54,11 @@ class Study:
     def train(
         self, script: str, name: str, seed: int, model: Any, rows: Path, **flags: Any
     ) -> Path:
-        """A run that has finished is kept, as each takes minutes."""
-        if not ((folder := self.work / f"{name}-{seed}") / "README.md").exists():
-            flags |= {} if script == "train_reward" else {"num_eval_prompts": 0}
-            flags |= {"model_name_or_path": model, "train_file": rows, "template_name": "none"}
-            common.train(script, folder, seed=seed, **QUICK | flags)
+        flags |= {"model_name_or_path": model, "train_file": rows, "template_name": "none"}
+        folder = common.train_once(script, self.work / f"{name}-{seed}", seed=seed, **QUICK | flags)
+        self.trained[folder.name] = sum(step["tokens"] for step in common.read_steps(folder))
+        if "reward_fn" in flags:  # it has trained on what it sampled
+            self.sampled[folder.name] = self.trained[folder.name]
         return folder
 
     def sample(self, model: Path, name: str, prompts: Path, **flags: Any) -> list[Row]:
@@ -72,21 +77,32 @@ class Study:
             said = [row["completion"] for row in rows]
         return [svamp.gives(x, row["result"]) for x, row in zip(said, problems, strict=True)]
 
-    @functools.cached_property
+    @property
     def start(self) -> Path:
         """SFT, with its defaults, on the only equations that the first track may see."""
         rows = self.file("equations", self.problems[:EQUATIONS], "prompt", "completion")
         return self.train("train_sft", "start", 0, self.model, rows, micro_batch_tokens=4096)
 
-    @functools.cached_property
-    def with_results(self) -> Path:
-        return self.file("results", self.problems[EQUATIONS:], "prompt", "result")
+    def draw(self, name: str, problems: list[Row], count: int, seed: int) -> list[list[Row]]:
+        """So many of the start's scored samples, for each of these problems."""
+        prompts = self.file(f"{name}-problems", problems, "prompt", "result")
+        flags = {"num_samples": count, "temperature": TEMPERATURE, "sampling_batch_size": 128}
+        rows = self.sample(self.start, name, prompts, seed=seed, **flags)
+        ids = AutoTokenizer.from_pretrained(self.start)([row["completion"] for row in rows])
+        self.sampled[name] = sum(map(len, ids["input_ids"])) + sum(row["ended"] for row in rows)
+        return [rows[i : i + count] for i in range(0, len(rows), count)]
 
     def log(self, seed: int) -> list[list[Row]]:
-        """The start's scored samples of each problem, on which all the offline methods train."""
-        flags = {"num_samples": SAMPLES, "temperature": TEMPERATURE, "sampling_batch_size": 128}
-        rows = self.sample(self.start, f"log-{seed}", self.with_results, seed=seed, **flags)
-        return [rows[i : i + SAMPLES] for i in range(0, len(rows), SAMPLES)]
+        """The samples that the offline methods share."""
+        return self.draw(f"log-{seed}", self.problems[EQUATIONS:], SAMPLES, seed)
+
+    def cost(self, method: str, seed: int) -> tuple[int, int]:
+        """The answers' tokens that were sampled and trained on to make its model."""
+        self.sampled.clear()
+        self.trained.clear()
+        if method != "rule":
+            METHODS[method](self, seed)
+        return sum(self.sampled.values()), sum(self.trained.values())
 
     def pairs(self, seed: int) -> Path:
         rows = [
@@ -120,6 +136,26 @@ def rejection(study: Study, seed: int) -> Trained:
     return study.train("train_sft", "rejection", seed, study.start, file, **OFFLINE), {}
 
 
+def retries(study: Study, seed: int) -> Trained:
+    """Rejection sampling in rounds, each of which spends its samples on what is still unsolved.
+
+    An answer that was found late has more copies, as it has more to teach.
+    """
+    rows, unsolved = study.problems[:EQUATIONS], study.problems[EQUATIONS:]
+    budget = SAMPLES * len(unsolved)
+    for i in range(ROUNDS):
+        if not unsolved:
+            break
+        count = budget // (ROUNDS - i) // len(unsolved)
+        groups = study.draw(f"round-{i}-{seed}", unsolved, count, seed * ROUNDS + i)
+        budget -= count * len(unsolved)
+        found = [(x, commonest(g, reward=1)) for x, g in zip(unsolved, groups, strict=True)]
+        rows += (i + 1) * [x | {"completion": right} for x, right in found if right]
+        unsolved = [x for x, right in found if not right]
+    file = study.file(f"found-{seed}", rows, "prompt", "completion")
+    return study.train("train_sft", "retries", seed, study.start, file, **OFFLINE), {}
+
+
 def on_pairs(script: str, study: Study, seed: int) -> Trained:
     name = script.partition("train_")[2]
     return study.train(script, name, seed, study.start, study.pairs(seed), **OFFLINE), {}
@@ -141,14 +177,18 @@ def ilql(study: Study, seed: int) -> Trained:
 
 def online(script: str, study: Study, seed: int) -> Trained:
     name = script.partition("train_")[2]
-    return study.train(script, name, seed, study.start, study.with_results, **ONLINE), {}
+    file = study.file("results", study.problems[EQUATIONS:], "prompt", "result")
+    return study.train(script, name, seed, study.start, file, **ONLINE), {}
+
+
+def all_equations(study: Study, seed: int) -> Trained:
+    """The first track's ceiling: rejection sampling, had it found every problem's own equation."""
+    file = study.file("all-equations", study.problems, "prompt", "completion")
+    return study.train("train_sft", "equations", seed, study.start, file, **OFFLINE), {}
 
 
 def open_track(study: Study, seed: int) -> Trained:
-    rows = study.problems + [
-        {"prompt": problem + svamp.CUE, "completion": f" {calculation}"}
-        for problem, calculation in stories.problems(STORIES, seed)
-    ]
+    rows = study.problems + [svamp.solved(*x) for x in stories.problems(STORIES, seed)]
     file = study.file(f"with-stories-{seed}", rows, "prompt", "completion")
     flags = OFFLINE | {"learning_rate": 1.5e-3, "warmup_steps": 10}
     return study.train("train_sft", "open", seed, study.model, file, **flags), {}
@@ -157,35 +197,44 @@ def open_track(study: Study, seed: int) -> Trained:
 METHODS: dict[str, Callable[[Study, int], Trained]] = {
     "start": start,
     "rejection": rejection,
+    "retries": retries,
     "ORPO": functools.partial(on_pairs, "train_orpo"),
     "DPO": functools.partial(on_pairs, "examples.train_dpo"),
     "best-of-n": best_of_n,
     "ILQL": ilql,
     "PPO": functools.partial(online, "train_ppo"),
     "GRPO": functools.partial(online, "examples.train_grpo"),
+    "equations": all_equations,
     "open": open_track,
 }
 
 
-def percent(by_problem: list[float]) -> str:
-    error = statistics.stdev(by_problem) / len(by_problem) ** 0.5
-    return f"{100 * statistics.fmean(by_problem):.1f} ± {100 * error:.1f}"
-
-
-def report(study: Study, method: str, seeds: list[int], parts: list[str]) -> list[str]:
-    """For each part and then for all, the mean over the seeds; and each seed's own."""
+def outcomes(study: Study, method: str, seeds: list[int], parts: list[str]) -> np.ndarray:
+    """[seeds, problems]: 100 where the answer is right, and otherwise 0."""
     seeds = [0] if method in ("rule", "start") else seeds
-    right = {part: [study.test(method, seed, part) for seed in seeds] for part in parts}
-    means = [list(map(statistics.fmean, zip(*runs, strict=True))) for runs in right.values()]
-    by_seed = [list(chain(*run)) for run in zip(*right.values(), strict=True)]
-    each = ", ".join(f"{100 * statistics.fmean(run):.1f}" for run in by_seed)
-    return [method, *map(percent, [*means, list(chain(*means))]), each]
+    runs = [[study.test(method, seed, part) for part in parts] for seed in seeds]
+    return 100.0 * np.array([np.concatenate(run) for run in runs])
+
+
+def percent(by_problem: np.ndarray) -> str:
+    return f"{by_problem.mean():.1f} ± {by_problem.std(ddof=1) / len(by_problem) ** 0.5:.1f}"
+
+
+def report(study: Study, method: str, rival: str, seeds: list[int], parts: list[str]) -> list[str]:
+    """A row of the table. Its errors are those of the problems, once the seeds are averaged."""
+    cells = [percent(outcomes(study, method, seeds, [part]).mean(0)) for part in parts]
+    right = outcomes(study, method, seeds, parts)
+    gain = right.mean(0) - outcomes(study, rival, seeds, parts).mean(0)
+    by_seed = ", ".join(f"{share:.1f}" for share in right.mean(1))
+    cost = ", ".join(f"{tokens / 1000:.0f}k" for tokens in study.cost(method, seeds[0]))
+    return [method, *cells, percent(right.mean(0)), by_seed, percent(gain), cost]
 
 
 def main() -> None:
     parser, methods = common.options(__doc__), ["rule", *METHODS]
     parser.add_argument("--data", type=Path, help="a folder with both files; else they download")
     parser.add_argument("--only", nargs="+", choices=methods, default=methods)
+    parser.add_argument("--against", choices=methods, default="start", help="for the paired gain")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--tuning", action="store_true", help="test only on the tuning fifth")
     args = parser.parse_args()
@@ -198,9 +247,10 @@ def main() -> None:
     reasons = "; ".join(f"{count}, as {why}" for why, count in left_out.items())
     print(f"{len(problems)} training problems. Left out: {reasons}.\n")
     parts = ["tuning"] if args.tuning else ["tuning", "others"]
-    common.table(["% right", *parts, "all of these", "by seed"], [])
+    header = ["% right", *parts, "all of these", "by seed", f"gain on {args.against}"]
+    common.table([*header, "tokens sampled, trained"], [])
     for method in args.only:
-        common.row(report(study, method, args.seeds, parts))
+        common.row(report(study, method, args.against, args.seeds, parts))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ SHA256 = {
     TEST: "5be77703a6d891ae476d7c082787ad361392aa02453b132516cdd5f4e7934e3e",
     TRAIN: "c761cdc6390a67a285c6c346a2931f61bc8f47430eceaeb123cc3d0263efa821",
 }
-CUE = "\nCalculation:"
+# A model parks its attention on the first token, and cannot read it. So no number may come first.
+PROMPT = "Problem: {}\nCalculation:"
 TUNING = slice(None, None, 5)  # the only test problems by which anything may be chosen
 
 
@@ -79,6 +80,10 @@ def untokenised(text: str) -> str:
     return re.sub(r"(^|[.?!] )([a-z])", lambda found: found[1] + found[2].upper(), text)
 
 
+def solved(problem: str, calculation: str) -> Row:
+    return {"prompt": PROMPT.format(problem), "completion": f" {calculation}"}
+
+
 def training_problems(folder: Path) -> tuple[list[Row], Counter[str]]:
     """Rows with a prompt, its calculation and its result; and how many were left out, and why."""
     problems, left_out = dict[str, Row](), Counter[str]()
@@ -91,14 +96,13 @@ def training_problems(folder: Path) -> tuple[list[Row], Counter[str]]:
         elif key in problems:
             left_out["the question is a repeat"] += 1
         else:
-            problems[key] = {"prompt": question + CUE, "completion": f" {calculation}"}
-            problems[key]["result"] = result
+            problems[key] = solved(question, calculation) | {"result": result}
     return list(problems.values()), left_out
 
 
 def svamp_problems(folder: Path) -> list[Row]:
     return [
-        {"prompt": f"{row['Body']} {row['Question']}{CUE}", "result": row["Answer"]}
+        {"prompt": PROMPT.format(f"{row['Body']} {row['Question']}"), "result": row["Answer"]}
         for row in json.loads(read(folder, TEST))
     ]
 

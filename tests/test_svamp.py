@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+from collections import Counter
 
 import pytest
+from transformers import AutoTokenizer
 
 from benchmarks import common
 from benchmarks import svamp as benchmark
@@ -37,8 +39,8 @@ def test_the_files_become_plain_problems_and_every_row_is_counted(source, tmp_pa
     folder = svamp.download(tmp_path / "data")
     problems, left_out = svamp.training_problems(folder)
     assert [list(row.values()) for row in problems] == [
-        ["Ada has 7 figs. She eats 2. How many are left?\nCalculation:", " 7 - 2", 5],
-        ["It costs $10.5 less 2 for 4?\nCalculation:", " (10.5 - 2) * 4", 34],
+        ["Problem: Ada has 7 figs. She eats 2. How many are left?\nCalculation:", " 7 - 2", 5],
+        ["Problem: It costs $10.5 less 2 for 4?\nCalculation:", " (10.5 - 2) * 4", 34],
     ]
     assert sorted(left_out.values()) == [1, 1]
     [row] = svamp.svamp_problems(folder)
@@ -92,9 +94,47 @@ def test_every_method_runs_and_the_first_track_sees_few_equations(saved, tmp_pat
     study = benchmark.Study(rows[:20], tests, tmp_path, saved("llama"))
 
     parts = ["tuning", "others"]
-    want = ["rule", "100.0 ± 0.0", "25.0 ± 16.4", "40.0 ± 16.3", "40.0"]
-    assert benchmark.report(study, "rule", [0, 1], parts) == want
+    want = ["rule", "100.0 ± 0.0", "25.0 ± 16.4", "40.0 ± 16.3", "40.0", "0.0 ± 0.0", "0k, 0k"]
+    assert benchmark.report(study, "rule", "rule", [0, 1], parts) == want
     for method in benchmark.METHODS:
         assert len(study.test(method, 0, "others")) == 8
     assert len(common.read_log(tmp_path, "equations")) == 4
-    assert {*common.read_log(tmp_path, "results")[0]} == {"prompt", "result"}
+    for name in ("results", "log-0-problems", "round-0-0-problems"):
+        assert {*common.read_log(tmp_path, name)[0]} == {"prompt", "result"}
+
+    # Four rows of the start, each with an answer and its end, for two epochs.
+    answer = AutoTokenizer.from_pretrained(study.start).encode(" 1 + 1", add_special_tokens=False)
+    sampled, by_start = study.cost("start", 0)
+    assert (sampled, by_start) == (0, 2 * 4 * (len(answer) + 1))
+    sampled, trained = study.cost("GRPO", 0)
+    assert 16 * benchmark.SAMPLES <= sampled == trained - by_start
+
+
+def test_retries_spend_no_more_samples_and_only_on_what_is_unsolved(tmp_path, monkeypatch):
+    """Problem n is first solved by its nth sample."""
+    drawn = Counter()
+
+    def draw(name, problems, count, seed):
+        def sample(n):
+            drawn[n] += 1
+            return {"completion": "found", "reward": int(drawn[n] >= n), "ended": True}
+
+        return [[sample(row["prompt"]) for _ in range(count)] for row in problems]
+
+    monkeypatch.setattr(benchmark, "EQUATIONS", 0)
+    monkeypatch.setattr(benchmark.Study, "start", None)
+    rows = [{"prompt": n, "completion": "secret"} for n in (1, 2, 5, 99)]
+    study = benchmark.Study(rows, [], tmp_path)
+    study.draw, study.train = draw, lambda *args, **flags: None
+    benchmark.retries(study, 0)
+    assert drawn == {1: 2, 2: 2, 5: 6, 99: 22} and drawn.total() == 4 * benchmark.SAMPLES
+    found = Counter(tuple(row.values()) for row in common.read_log(tmp_path, "found-0"))
+    assert found == {(1, "found"): 1, (2, "found"): 1, (5, "found"): 2}
+
+
+def test_a_gain_is_paired_by_problem_after_the_seeds_are_averaged(tmp_path):
+    right = {("start", 0): [1, 0, 0, 1], ("GRPO", 0): [1, 1, 0, 1], ("GRPO", 1): [1, 0, 1, 1]}
+    study = benchmark.Study([], [], tmp_path)
+    study.test, study.cost = lambda *run: right[run[:2]], lambda *run: (2400, 700)
+    cells = benchmark.report(study, "GRPO", "start", [0, 1], ["tuning"])
+    assert cells[2:] == ["75.0 ± 14.4", "75.0, 75.0", "25.0 ± 14.4", "2k, 1k"]
