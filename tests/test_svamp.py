@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import common
 from benchmarks import svamp as benchmark
+from benchmarks import svamp_methods as methods
 from recipes import stories, svamp
 from rlhf import UserError
 from rlhf.checkers import calculate
@@ -80,23 +81,23 @@ def test_every_method_runs_and_the_first_track_sees_few_equations(saved, tmp_pat
         return "", 0
 
     monkeypatch.setattr(common, "execute", here)
-    monkeypatch.setattr(benchmark, "EQUATIONS", 4)
-    monkeypatch.setattr(benchmark, "STORIES", 2)
+    monkeypatch.setattr(methods, "EQUATIONS", 4)
+    monkeypatch.setattr(methods, "STORIES", 2)
     # A random model is never right, so the checker here pays for what it can do.
     (checker := tmp_path / "checker.py").write_text(
         "def correct(completions, result): return [len(text) % 2 for text in completions]"
     )
-    for flags in (benchmark.CHECKER, benchmark.ONLINE):
+    for flags in (methods.CHECKER, methods.ONLINE):
         monkeypatch.setitem(flags, "reward_fn", f"{checker}:correct")
-    monkeypatch.setitem(benchmark.ROOM, "stop_sequences", list("aeiou"))
+    monkeypatch.setitem(methods.ROOM, "stop_sequences", list("aeiou"))
     rows = [{"prompt": x["prompt"], "completion": " 1 + 1", "result": 2} for x in tiny.pairs()]
     tests = [{"prompt": f"{n} and 2", "result": 1} for n in [3, 3, 4, 4, 4] * 2]
-    study = benchmark.Study(rows[:20], tests, tmp_path, saved("llama"))
+    study = methods.Study(rows[:20], tests, tmp_path, saved("llama"))
 
     parts = ["tuning", "others"]
     want = ["rule", "100.0 ± 0.0", "25.0 ± 16.4", "40.0 ± 16.3", "40.0", "0.0 ± 0.0", "0k, 0k"]
     assert benchmark.report(study, "rule", "rule", [0, 1], parts) == want
-    for method in benchmark.METHODS:
+    for method in methods.METHODS:
         assert len(study.test(method, 0, "others")) == 8
     assert len(common.read_log(tmp_path, "equations")) == 4
     for name in ("results", "log-0-problems", "round-0-0-problems"):
@@ -107,7 +108,7 @@ def test_every_method_runs_and_the_first_track_sees_few_equations(saved, tmp_pat
     sampled, by_start = study.cost("start", 0)
     assert (sampled, by_start) == (0, 2 * 4 * (len(answer) + 1))
     sampled, trained = study.cost("GRPO", 0)
-    assert 16 * benchmark.SAMPLES <= sampled == trained - by_start
+    assert 16 * methods.SAMPLES <= sampled == trained - by_start
 
 
 def test_retries_spend_no_more_samples_and_only_on_what_is_unsolved(tmp_path, monkeypatch):
@@ -121,20 +122,20 @@ def test_retries_spend_no_more_samples_and_only_on_what_is_unsolved(tmp_path, mo
 
         return [[sample(row["prompt"]) for _ in range(count)] for row in problems]
 
-    monkeypatch.setattr(benchmark, "EQUATIONS", 0)
-    monkeypatch.setattr(benchmark.Study, "start", None)
+    monkeypatch.setattr(methods, "EQUATIONS", 0)
+    monkeypatch.setattr(methods.Study, "start", None)
     rows = [{"prompt": n, "completion": "secret"} for n in (1, 2, 5, 99)]
-    study = benchmark.Study(rows, [], tmp_path)
+    study = methods.Study(rows, [], tmp_path)
     study.draw, study.train = draw, lambda *args, **flags: None
-    benchmark.retries(study, 0)
-    assert drawn == {1: 2, 2: 2, 5: 6, 99: 22} and drawn.total() == 4 * benchmark.SAMPLES
+    methods.retries(study, 0)
+    assert drawn == {1: 2, 2: 2, 5: 6, 99: 22} and drawn.total() == 4 * methods.SAMPLES
     found = Counter(tuple(row.values()) for row in common.read_log(tmp_path, "found-0"))
     assert found == {(1, "found"): 1, (2, "found"): 1, (5, "found"): 2}
 
 
 def test_a_gain_is_paired_by_problem_after_the_seeds_are_averaged(tmp_path):
     right = {("start", 0): [1, 0, 0, 1], ("GRPO", 0): [1, 1, 0, 1], ("GRPO", 1): [1, 0, 1, 1]}
-    study = benchmark.Study([], [], tmp_path)
+    study = methods.Study([], [], tmp_path)
     study.test, study.cost = lambda *run: right[run[:2]], lambda *run: (2400, 700)
     cells = benchmark.report(study, "GRPO", "start", [0, 1], ["tuning"])
     assert cells[2:] == ["75.0 ± 14.4", "75.0, 75.0", "25.0 ± 14.4", "2k, 1k"]
