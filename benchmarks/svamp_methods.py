@@ -169,7 +169,8 @@ def ilql(study: Study, seed: int) -> Trained:
     """Equal samples of a problem are one row, and an unfinished one is none."""
     rows = {(x["prompt"], x["completion"]): x for g in study.log(seed) for x in g if x["ended"]}
     file = study.file(f"rewarded-{seed}", list(rows.values()), "prompt", "completion", "reward")
-    return study.train("train_ilql", "ilql", seed, study.start, file, num_train_epochs=1), {}
+    folder = study.train("train_ilql", "ilql", seed, study.start, file, num_train_epochs=1)
+    return folder, {"decode_beta": 15}  # the default strength seldom overturns so sure a model
 
 
 def online(script: str, study: Study, seed: int) -> Trained:
