@@ -62,6 +62,7 @@ evidence: $(VENV)/dev
 	$(BIN)/python -m benchmarks.learn_ilql --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_arithmetic
 	$(BIN)/python -m benchmarks.learn_calculator
+	$(BIN)/python -m benchmarks.svamp --only rule start retries open --picture docs/images/svamp.png
 	$(BIN)/python -m benchmarks.learn_walks
 	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)
 

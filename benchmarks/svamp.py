@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct on SVAMP, in the two tracks of docs/svamp.md."""
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ PUBLISHED["MsAT on RoBERTa"] = 48.9
 LABELS = {
     "rule": "a rule with no model",
     "start": "SFT on 256 equations",
-    "retries": "then its own right answers",
+    "retries": "256 equations, then its own right answers",
     "equations": "SFT on all the equations",
     "open": "all equations, and generated stories",
 }
@@ -61,7 +62,7 @@ def draw(results: dict[str, np.ndarray], path: Path) -> None:
     figure.savefig(path)
 
 
-def main() -> None:
+def options() -> argparse.ArgumentParser:
     parser, methods = common.options(__doc__), ["rule", *METHODS]
     parser.add_argument("--data", type=Path, help="a folder with both files; else they download")
     parser.add_argument("--only", nargs="+", choices=methods, default=methods)
@@ -69,7 +70,11 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--tuning", action="store_true", help="test only on the tuning fifth")
     parser.add_argument("--picture", type=Path, help="a PNG file, in which to draw the results")
-    args = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    args = options().parse_args()
     try:
         data = args.data or svamp.download(args.work / "svamp/data")
         problems, left_out = svamp.training_problems(data)

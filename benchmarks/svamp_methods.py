@@ -40,7 +40,7 @@ class Study:
         others = list(self.tests)
         del others[svamp.TUNING]
         self.parts = {"tuning": self.tests[svamp.TUNING], "others": others}
-        # The answers' tokens in each file and run that a method has asked for.
+        # The tokens in each file and run that a method has asked for.
         self.sampled: dict[str, int] = {}
         self.trained: dict[str, int] = {}
 
@@ -94,7 +94,7 @@ class Study:
         return self.draw(f"log-{seed}", self.problems[EQUATIONS:], SAMPLES, seed)
 
     def cost(self, method: str, seed: int) -> tuple[int, int]:
-        """The answers' tokens that were sampled and trained on to make its model."""
+        """The tokens that were sampled to make its model, and those that a loss covered."""
         self.sampled.clear()
         self.trained.clear()
         if method != "rule":
