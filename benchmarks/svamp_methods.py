@@ -180,7 +180,7 @@ def online(script: str, study: Study, seed: int) -> Trained:
 
 
 def all_equations(study: Study, seed: int) -> Trained:
-    """The first track's ceiling: rejection sampling, had it found every problem's own equation."""
+    """The first track's rival: rejection sampling, had it found every problem's own equation."""
     file = study.file("all-equations", study.problems, "prompt", "completion")
     return study.train("train_sft", "equations", seed, study.start, file, **OFFLINE), {}
 
