@@ -79,17 +79,12 @@ class Study:
 
     def train(self, method: str, seed: int) -> Path:
         folder = self.work / f"{method}-{seed}"
-        flags: dict[str, Any] = {"seed": seed, "num_eval_prompts": 0}
-        if (folder / "README.md").exists():  # the last thing that a run writes
-            return folder
         if method in SCRIPTS:
-            common.train(SCRIPTS[method], folder, config=self.recipe(method), **flags)
-            return folder
+            return common.train_once(SCRIPTS[method], folder, seed=seed, config=self.recipe(method))
         names = "model_name_or_path use_peft lora_rank lr_scheduler_type".split()
-        flags |= {name: self.grpo[name] for name in names} | {"train_file": self.own_successes()}
+        flags = {name: self.grpo[name] for name in names} | {"train_file": self.own_successes()}
         flags |= {"batch_size": 8, "num_train_epochs": 2, "validation_split_percentage": 0}
-        common.train("train_sft", folder, **flags)
-        return folder
+        return common.train_once("train_sft", folder, seed=seed, **flags)
 
 
 def options() -> argparse.ArgumentParser:

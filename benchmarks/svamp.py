@@ -39,8 +39,9 @@ def percent(by_problem: np.ndarray) -> str:
 
 def report(study: Study, method: str, rival: str, seeds: list[int], parts: list[str]) -> list[str]:
     """A row of the table. Its errors are those of the problems, once the seeds are averaged."""
-    cells = [percent(outcomes(study, method, seeds, [part]).mean(0)) for part in parts]
-    right = outcomes(study, method, seeds, parts)
+    by_part = [outcomes(study, method, seeds, [part]) for part in parts]
+    cells = [percent(part.mean(0)) for part in by_part]
+    right = np.hstack(by_part)
     gain = right.mean(0) - outcomes(study, rival, seeds, parts).mean(0)
     by_seed = ", ".join(f"{share:.1f}" for share in right.mean(1))
     cost = ", ".join(f"{tokens / 1000:.0f}k" for tokens in study.cost(method, seeds[0]))
