@@ -1,8 +1,6 @@
 """Conversations between the model and a user's function, such as a tool or a game."""
 
-import asyncio
 import copy
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,8 +13,8 @@ from rlhf.data.turns import Skip, Turn, conversation
 from rlhf.flags.groups import GenerativeFlags, InferenceFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
-from rlhf.run.reward_functions import call_with, event_loop
 from rlhf.run.samples import Sample, raw_text
+from rlhf.run.user_functions import call_each
 
 Write = Callable[[list[list[int]], list[list[int]]], list[Completion]]  # of prompts and seeds
 
@@ -43,10 +41,12 @@ def converse(
             sample.ended_by = "room"
         going = [i for i, sample in enumerate(samples) if not sample.ended_by]
         histories = [so_far(samples[i], template, args.stop_sequences) for i in going]
-        try:
-            replies = ask(reply, [prompts[i] for i in going], histories)
-        except SystemExit as error:  # which could end the run as a success, with nothing saved
-            raise UserError(f"--reply_fn called sys.exit({error.code!r}). Let it reply.") from error
+        offers = [
+            prompts[i].own_columns | prompts[i].columns | {"messages": copy.deepcopy(history)}
+            for i, history in zip(going, histories, strict=True)
+        ]
+        results = call_each(reply, offers, "--reply_fn", "fn(messages, **columns)")
+        replies = map(as_messages, results)
 
         follow_ups = {}
         for i, history, messages in zip(going, histories, replies, strict=True):
@@ -78,26 +78,6 @@ def so_far(sample: Sample, template: Template, stops: list[str]) -> list[Turn]:
     before, _, after = frame.partition(ANSWER["content"])
     content = text.removeprefix(before).removesuffix(after)
     return [*prompt.turns, {"role": "assistant", "content": content}]
-
-
-def ask(
-    reply: Callable[..., Any], prompts: list[Prompt], histories: list[list[Turn]]
-) -> list[list[Turn]]:
-    """The messages that answer each conversation. An async function answers them all at once."""
-    results = []
-    for prompt, history in zip(prompts, histories, strict=True):
-        given = prompt.own_columns | prompt.columns | {"messages": copy.deepcopy(history)}
-        results.append(call_with(reply, given, "--reply_fn", "fn(messages, **columns)"))
-
-    async def finished(result: Any) -> Any:
-        return await result if inspect.isawaitable(result) else result
-
-    async def all_finished() -> list[Any]:
-        return await asyncio.gather(*map(finished, results))
-
-    if any(map(inspect.isawaitable, results)):
-        results = asyncio.run_coroutine_threadsafe(all_finished(), event_loop()).result()
-    return list(map(as_messages, results))
 
 
 def as_messages(result: Any) -> list[Turn]:

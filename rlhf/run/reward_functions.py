@@ -1,17 +1,14 @@
 """Calling a user's reward function, and checking what it returns."""
 
-import asyncio
-import functools
 import inspect
 import math
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping, Set
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from rlhf.data import Prompt
 from rlhf.messages import UserError, notice
+from rlhf.run.user_functions import call_each
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
@@ -51,21 +48,6 @@ def check_columns(function: Callable[..., Any], prompts: Iterable[Prompt]) -> No
         )
 
 
-def call_with(fn: Callable[..., Any], given: dict[str, Any], called: str, form: str) -> Any:
-    """Call a user's function with those of the given arguments that it names."""
-    signature = inspect.signature(fn)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    given = {k: x for k, x in given.items() if takes_all or k in signature.parameters}
-    try:
-        call = signature.bind(**given)
-    except TypeError as error:
-        raise UserError(
-            f"cannot call {called}: {error}. Write it as {form}, and name only columns that the "
-            "rows have."
-        ) from None
-    return fn(*call.args, **call.kwargs)
-
-
 def call_reward_fn(
     fn: Callable[..., Any],
     prompts: list[str],
@@ -77,7 +59,12 @@ def call_reward_fn(
     """Call a reward function, and check what it returns."""
     given = columns | {"prompts": prompts, "completions": completions}
     called = f"the reward function {getattr(fn, '__name__', type(fn).__name__)}"
-    result = call_with(fn, given, called, "fn(prompts, completions, **columns)")
+    try:
+        [result] = call_each(fn, [given], called, "fn(prompts, completions, **columns)")
+    except (TypeError, AttributeError) as error:
+        if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
+            notice(NOT_MESSAGES)
+        raise
     ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
     try:
         scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []
@@ -91,37 +78,8 @@ def call_reward_fn(
     return scores
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as a client's connections belong to the loop that opened them."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:  # a task's sys.exit stops the loop, and must still reach whoever awaits it
-            with suppress(SystemExit):
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
-
-
 def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
     named = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = function(*args, **kwargs)
-            if inspect.iscoroutine(result):
-                return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
-            return result
-        except SystemExit as error:  # which could end the run as a success, with nothing saved
-            called = f"a reward function called sys.exit({error.code!r})"
-            raise UserError(f"{called}. Let it return scores, or raise an error.") from error
-        except (TypeError, AttributeError) as error:
-            if re.match("string indices must be|'str' object has no attribute 'get'", str(error)):
-                notice(NOT_MESSAGES)
-            raise
 
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
         rows = []
@@ -132,6 +90,6 @@ def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name) for row in rows] for name in names}
         texts = [prompt.text for prompt in prompts]
-        return call_reward_fn(call, texts, completions, columns, may_abstain=may_abstain)
+        return call_reward_fn(function, texts, completions, columns, may_abstain=may_abstain)
 
     return score
