@@ -45,7 +45,8 @@ def main(args: Args) -> Path:
 
     output.mkdir(parents=True)
     dtype = getattr(torch, args.save_dtype)
-    save_model(Backbone(net, torch.float32), tokenizer, source.usage(), output, dtype, merge=True)
+    usage = source.usage() | {"sampling": source.sampling()}
+    save_model(Backbone(net, torch.float32), tokenizer, usage, output, dtype, merge=True)
     if heads := source.file(HEADS):
         shutil.copyfile(heads, output / HEADS)
     say(f"saved to {output}")

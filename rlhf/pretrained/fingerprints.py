@@ -7,7 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.source import Source, loading, read_record
+from rlhf.pretrained.source import Source, loading
 
 
 def few_values(x: Tensor) -> Tensor:
@@ -43,17 +43,12 @@ def fingerprint(source: Source, with_adapter: bool = True) -> int | None:
 
 def recorded_base(source: Source) -> int | None:
     """The fingerprint of the model on which an adapter was trained, if its run left one."""
-    if "base_fingerprint" in (usage := source.usage()):
-        return usage["base_fingerprint"]
-    # Before that key, a run recorded the model that it began with, which may be the base.
-    for path in (Path(source.adapter or "", name) for name in ("state.json", "args.json")):
-        if usage and path.is_file():
-            record = read_record(path)
-            settings, run = record.get("settings", record), record.get("run", record)
-            start = Path(settings.get("model_name_or_path", "")).resolve()
-            if start == Path(source.base).resolve() and not settings.get("peft_path"):
-                return run.get("models", {}).get("model_name_or_path")
-    return None
+    if "base_fingerprint" in (usage := source.usage()) or not usage:
+        return usage.get("base_fingerprint")
+    record = source.run_record()  # it has that of the starting model, which may be the base
+    start, adapter = map(record["settings"].get, ("model_name_or_path", "peft_path"))
+    is_base = start and not adapter and Path(start).resolve() == Path(source.base).resolve()
+    return record.get("models", {}).get("model_name_or_path") if is_base else None
 
 
 def check_base(source: Source) -> None:

@@ -125,15 +125,19 @@ class Source:
         check_format(usage, self.name)
         return usage
 
+    def run_record(self) -> dict[str, Any]:
+        """As a checkpoint has it. Older runs left there what `usage` now holds."""
+        if path := self.file("state.json"):
+            return {"settings": {}} | read_record(path)
+        settings = read_record(path) if (path := self.file("args.json")) else {}
+        return settings.get("run", {}) | {"settings": settings}
+
     def sampling(self) -> dict[str, Any]:
         """The flags with which its run sampled, and which `sample.py` therefore takes on."""
         flags = self.usage().get("sampling", {})
-        for name in ("state.json", "args.json") if "decode_beta" not in flags else ():
-            # Formats 1 and 2 have ILQL's strengths only among the settings of the run.
-            if (path := Path(self.adapter or self.base, name)).is_file() and self.file(HEADS):
-                record = read_record(path)
-                betas = record.get("settings", record).get("decode_beta")
-                return flags | ({"decode_beta": betas[-1]} if betas else {})
+        if "decode_beta" not in flags and self.file(HEADS):
+            betas = self.run_record()["settings"].get("decode_beta")
+            flags |= {"decode_beta": betas[-1]} if betas else {}
         return flags
 
     def config(self) -> Any:

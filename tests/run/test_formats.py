@@ -10,7 +10,10 @@ import shutil
 
 import pytest
 
+from rlhf.flags.groups import ModelFlags
+from rlhf.merge import __main__ as merge
 from rlhf.messages import UserError
+from rlhf.pretrained.source import Source
 from tests import running
 
 FIXTURES = running.ROOT / "tests/fixtures/format-1"
@@ -82,3 +85,16 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 def test_a_flag_that_is_newer_than_a_checkpoint_cannot_change_either(name, flag, value):
     with pytest.raises(UserError, match=f"--{flag} was .* and is now {value}"):
         running.call(*command(name, resume=True, **{flag: value}))
+
+
+def test_an_old_ilql_checkpoint_is_steered_at_its_runs_last_strength():
+    assert Source.find(ModelFlags(), "ilql/checkpoint-2").sampling()["decode_beta"] == 4
+
+
+def test_merging_an_old_ilql_adapter_keeps_its_strength(train, tmp_path):
+    adapter = train("ilql", use_peft=True, decode_beta=[0, 7])
+    usage = json.loads((adapter / "rlhf.json").read_bytes())
+    del usage["sampling"]["decode_beta"]  # its run recorded that only in args.json
+    (adapter / "rlhf.json").write_text(json.dumps(usage), encoding="utf-8")
+    merged = merge.main(merge.Args(model_name_or_path=adapter, output_dir=tmp_path / "merged"))
+    assert Source.find(ModelFlags(), str(merged)).sampling()["decode_beta"] == 7
