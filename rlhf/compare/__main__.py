@@ -27,12 +27,8 @@ def read_scored(path: Path) -> list[Row]:
             reward = math.nan
         if not math.isfinite(reward):
             raise UserError(f"{place} lacks a prompt or a reward. Sample with a --reward_fn.")
-        rows.append(
-            (
-                (row.get("step"), row.get("beta")),
-                texts | {"reward": reward, "variant": row.get("variant")},
-            )
-        )
+        evaluation = row.get("step"), row.get("beta")
+        rows.append((evaluation, texts | {"reward": reward, "variant": row.get("variant")}))
     return [row for evaluation, row in rows if evaluation == rows[-1][0]]
 
 

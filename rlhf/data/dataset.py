@@ -66,7 +66,7 @@ class Data:
 
     @property
     def end_id(self) -> int:
-        return self.encoder.end_id(self.is_chat)
+        return self.end_ids[0]
 
     @property
     def end_ids(self) -> list[int]:
@@ -182,6 +182,18 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or home).expanduser() / "plain-rlhf"
 
 
+def store_settings(args: TrainingFlags, encoder: Encoder, job: Job, usage: dict[str, Any]) -> str:
+    """All but the rows and our code that decides a store's tokens."""
+    tokenizer = encoder.chat.tokenizer
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
+    date = args.template_date if "strftime_now" in str(templates) else None
+    rules = (encoder.version, encoder.max_length, encoder.max_prompt_length, encoder.wrap_strings)
+    reading = (job.kind, job.columns, job.keeps_columns, sorted(job.named))
+    return str([reading, usage, rules, templates, date, tokenizer.special_tokens_map, vocabulary])
+
+
 def load_data(args: TrainingFlags, kind: Kind) -> Data:
     """Prepare the data as one kind of script needs it.
 
@@ -214,23 +226,7 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
         job = Job(columns, RewardEncoder(encoder, usage["reward_input"]).pairs, kind, False)
     else:
         job = Job(columns, getattr(encoder, kind), kind, reads_columns(args), named)
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    templates = (encoder.typed.source, encoder.chat.source, encoder.chat.tool_source)
-    date = args.template_date if "strftime_now" in str(templates) else None
-    lengths = (encoder.max_length, encoder.max_prompt_length)
-    reading = (
-        kind,
-        usage,
-        columns,
-        lengths,
-        encoder.wrap_strings,
-        job.keeps_columns,
-        sorted(named),
-    )
-    settings = str(
-        [reading, args.data_version, templates, date, tokenizer.special_tokens_map, vocabulary]
-    )
+    settings = store_settings(args, encoder, job, usage)
     where = (cache_folder(args.cache_dir), args.preprocessing_num_workers)
 
     store = eval_store = Store(rows, job, settings, *where)

@@ -154,9 +154,6 @@ class Encoder:
         ends = dict.fromkeys([template.end, template.call_end, self.typed.end])
         return template.tokenizer.convert_tokens_to_ids(list(ends))
 
-    def end_id(self, chat: bool) -> int:
-        return self.end_ids(chat)[0]
-
     def prepare(self, record: Record) -> tuple[Cutter, list[Turn], list[Turn]]:
         """The row's template and lengths, the turns that it gives as a prompt, and the rest."""
         prompt, rest = record.turns[: record.n_prompt], record.turns[record.n_prompt :]

@@ -108,11 +108,8 @@ def tokenizer_files(tokenizer: Any, has_its_config: bool) -> Files:
         files["chat_template.jinja"] = template.encode()
         changed |= {"chat_template": template} if "chat_template" in config else {}
     if "special_tokens_map.json" in files:
-        edit(
-            files,
-            "special_tokens_map.json",
-            {k: x for k, x in changed.items() if k.endswith("_token")},
-        )
+        tokens = {name: x for name, x in changed.items() if name.endswith("_token")}
+        edit(files, "special_tokens_map.json", tokens)
 
     added = tokenizer.added_tokens_decoder
     added = {i: added[i].__getstate__() for i in sorted(added.keys() - origin.added_ids)}

@@ -7,6 +7,7 @@ from rlhf.flags.groups import GenerativeFlags, SamplingFlags
 from rlhf.generate import Completion, Sampling, Steer, generate
 from rlhf.messages import progress
 from rlhf.model import Policy
+from rlhf.pretrained.save import stop_at
 from rlhf.run.conversations import converse
 from rlhf.run.ranks import spread
 from rlhf.run.samples import Sample
@@ -21,9 +22,7 @@ class PolicySampler:
     def __init__(self, args: GenerativeFlags, data: Data, policy: Policy) -> None:
         self.args, self.policy, self.tokenizer = args, policy, data.tokenizer
         self.template = data.encoder.chat
-        own = policy.net.generation_config.eos_token_id
-        ends = [*data.end_ids, *(own if isinstance(own, list) else [own])]
-        self.sampling = sampling_of(args, [i for i in dict.fromkeys(ends) if i is not None])
+        self.sampling = sampling_of(args, stop_at(policy.net, data.end_ids))
         self.calls: dict[int, int] = {}  # step → the number of calls so far
 
     def __call__(

@@ -33,7 +33,7 @@ def play(encoder, reply, says, rows=None, respell=False, **flags):
         whole = text if "</think>" in text else frame.removesuffix(template.end).replace("A7", text)
         tokens = [i for piece in (whole if respell else [whole]) for i in template.encode(piece)]
         ended = not text.endswith("…")
-        return [Completion(tokens + [encoder.end_id(True)] * ended, text, ended) for _ in ids]
+        return [Completion(tokens + encoder.end_ids(True)[:1] * ended, text, ended) for _ in ids]
 
     args = InferenceFlags(**{"reply_fn": reply, "max_length": 999, "max_new_tokens": 9} | flags)
     return converse(args, template, prompts, [[i] for i in range(len(rows))], write)
