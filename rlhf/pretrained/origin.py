@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,31 +13,41 @@ from torch import Tensor
 from rlhf.pretrained.files import TEMPLATES, is_inherited, weight_files
 from rlhf.pretrained.written import written_in
 
-OF_MODEL = re.compile(r"(?i)(\w+_)?config\.json|params\.json|.*(licen[cs]e|notice|use_policy).*")
+# The standard names of a model's files. Any other file of a local folder may be private.
+STANDARD = re.compile(
+    r"(generation_|tokenizer_|quantiz(e|ation)_|((audio|image|video)_)?(pre)?processor_)?config\.json"
+    r"|(params|tokenizer|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|tiktoken)\.model(\.v\d\w*)?"
+    rf"|(chat_template|{TEMPLATES}/.*)\.jinja"
+    r"|(?i:(model_)?(licen[cs]e|notice|use_policy)(-[\w-]+)?(\.md|\.txt)?)"
+)
 OF_TOKENIZER = re.compile(
     r"tokeniz.*|vocab.*|merges\.txt|(tekken|special_tokens_map|added_tokens)\.json"
     rf"|.*\.(model|tiktoken|spm|codes)|chat_template\..*|{TEMPLATES}/.*"
 )
+MODULE = re.compile(r'(\w+)\.[A-Z]\w*"|from \.(?: import )?(\w+)')  # in `auto_map`, or imported
 Stored = dict[str, Callable[[], Tensor]]  # each tensor's name on disk, and how to read it
 
 
-def candidates(folder: Path) -> list[str]:
+def inherited(folder: Path, named: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """The files that a result takes over, and those that it leaves, as results get uploaded.
+
+    A model's own came from the hub or a run, have a standard name or one of those `named`, or are
+    code that such a file refers to.
+    """
     paths = sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")])
     names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-    return [name for name in names if is_inherited(name)]
-
-
-def of_the_model(names: list[str], folder: Path, has_code: bool) -> list[str]:
-    """Those that came from the hub or from a run, or have a model's names. Results get uploaded."""
+    names = [name for name in names if is_inherited(name)]
     if folder.parent.name == "snapshots":  # the hub's cache
-        return names
+        return names, []
     downloads = folder.glob(".cache/huggingface/download/*.metadata")
-    recorded = written_in(folder) | {path.stem for path in downloads}
-    return [
-        name
-        for name in names
-        if name in recorded or OF_MODEL.fullmatch(name) or (has_code and name.endswith(".py"))
-    ]
+    known = {*named, *written_in(folder), *(path.stem for path in downloads)}
+    own = [name for name in names if name in known or STANDARD.fullmatch(name)]
+    for name in own:  # the list grows as imports are followed
+        if name.endswith(("config.json", ".py")):
+            found = MODULE.findall((folder / name).read_text("utf-8", "replace"))
+            own += {f"{''.join(module)}.py" for module in found} & set(names) - set(own)
+    return own, [name for name in names if name not in own]
 
 
 def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +70,11 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
 class TokenizerOrigin:
     def __init__(self, tokenizer: Any, folder: Path) -> None:
         self.folder = folder
-        names = filter(OF_TOKENIZER.fullmatch, candidates(folder))
-        self.files = {name: (folder / name).read_bytes() for name in names}
+        named = tokenizer.vocab_files_names.values()
+        own, left = inherited(folder, named)
+        self.left_behind = list(filter(OF_TOKENIZER.fullmatch, left))
+        own = [name for name in own if name in named or OF_TOKENIZER.fullmatch(name)]
+        self.files = {name: (folder / name).read_bytes() for name in own}
         self.settings = tokenizer_settings(tokenizer)
         self.added_ids = set(tokenizer.added_tokens_decoder)
 
@@ -78,10 +91,9 @@ class ModelOrigin:
         named = stored_config.architectures
         self.has_new_class = not net.can_generate() and named != [type(net).__name__]
         self.dropped = set(report["unexpected_keys"] if self.has_new_class else ())
-        names = [name for name in candidates(folder) if not OF_TOKENIZER.fullmatch(name)]
-        own = of_the_model(names, folder, hasattr(stored_config, "auto_map"))
+        own, self.left_behind = inherited(folder)
+        own = [name for name in own if not OF_TOKENIZER.fullmatch(name)]
         self.files = {name: (folder / name).read_bytes() for name in own}  # they may go
-        self.left_behind = [name for name in names if name not in own]
         self.vocabulary = len(net.get_input_embeddings().weight)
         self.config = net.config.to_dict()
         self.generation = net.generation_config.to_diff_dict() if net.can_generate() else {}

@@ -57,9 +57,6 @@ def everywhere(config: Settings, changed: Settings) -> Settings:
 
 def model_files(net: Any, dtype: torch.dtype | None) -> Files:
     files, origin = dict(net.origin.files), net.origin
-    if unknown := origin.left_behind:
-        notice(f"not copied from {net.name_or_path}, as they may be private: {', '.join(unknown)}")
-        origin.left_behind = []
     config = json.loads(files["config.json"])
     changed = changes(origin.config, net.config.to_dict())
     changed = {"text_config": changed} if changed and origin.is_text_part else changed
@@ -140,6 +137,11 @@ def save_model(
         files = model_files(net, write_weights(net, folder, dtype or torch.float32))
     has_its_config = bool(files) and tokenizer.origin.folder == net.origin.folder
     files |= generation_file(net) | tokenizer_files(tokenizer, has_its_config)
+    left = tokenizer.origin.left_behind + (net.origin.left_behind if "config.json" in files else [])
+    if unknown := sorted(set(left) - files.keys()):
+        notice(f"not copied into the result, as they may be private: {', '.join(unknown)}")
+        for origin in (net.origin, tokenizer.origin):  # a checkpoint need not say it again
+            origin.left_behind = [name for name in origin.left_behind if name not in unknown]
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)

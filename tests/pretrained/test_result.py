@@ -18,6 +18,9 @@ from tests import running, tiny
 
 MERGED = {"use_peft": True, "merge_lora": True}
 PRIVATE = ["notes.jsonl", ".env", "model.onnx", "train.json", "id_rsa", "Data.CSV", "my.py"]
+# These only look like a model's.
+PRIVATE += ["db_config.json", "driver_licenses.txt", "spam.model", "tokenize_customers.py"]
+PRIVATE += ["tokenized_train.json", "vocab_patients.txt"]
 IDS = torch.tensor([[3, 4, 5, 6]])
 
 
@@ -49,13 +52,32 @@ def test_only_the_trained_weights_and_their_type_change(train, start, flags, cap
     for name in ("LICENSE", "odd.params", "tokenizer.json", "tokenizer_config.json"):
         assert (folder / name).read_bytes() == (start / name).read_bytes()
     assert not any((folder / name).exists() for name in PRIVATE)
-    assert "may be private: id_rsa, my.py, train.json\n" in capsys.readouterr().err
+    named = ", ".join(sorted({*PRIVATE} - {"notes.jsonl", ".env", "model.onnx", "Data.CSV"}))
+    assert capsys.readouterr().err.count(f"may be private: {named}\n") == 1
     before, after = (load_file(f / "model.safetensors") for f in (start, folder))
     assert before.keys() == after.keys()
     for key in before:
         is_trained = "_proj" in key if flags else key != "mtp.w"
         assert (after[key].dtype == torch.float32) == is_trained
         assert torch.equal(before[key], after[key].to(before[key].dtype)) or is_trained
+
+
+def test_an_adapter_takes_no_private_file_for_its_tokenizers(train, start):
+    folder = train("sft", model=start, use_peft=True)
+    assert not any((folder / name).exists() for name in PRIVATE)
+
+
+def test_only_the_code_that_the_model_refers_to_is_copied(train, start):
+    config = read(start / "config.json") | {"auto_map": {"AutoModel": "modeling_own.OwnModel"}}
+    (start / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    code = {
+        "modeling_own.py": "from .layers import f",
+        "layers.py": "from . import ops",
+        "ops.py": "",
+    }
+    for name, text in code.items():
+        (start / name).write_text(text, encoding="utf-8")
+    assert {path.name for path in train("sft", model=start).glob("*.py")} == code.keys()
 
 
 def test_a_runs_result_passes_on_nothing_that_was_put_beside_it(train, start):
