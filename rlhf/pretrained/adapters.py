@@ -161,7 +161,7 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
         if not is_adaptable(net.get_submodule(name)):
             raise UserError(f"{name} is not a plain linear layer. Move it to --modules_to_save.")
     add_lora(net, targets, config["r"], config["lora_alpha"], config.get("lora_dropout", 0.0))
-    net.adapter_config, net.carried_weights = config, {}
+    net.adapter_config, net.carried_weights = config, resized_weights(net)
 
 
 def trained_state(net: Any) -> dict[str, torch.Tensor]:
@@ -169,11 +169,20 @@ def trained_state(net: Any) -> dict[str, torch.Tensor]:
 
 
 def embedding_names(net: Any) -> list[str]:
-    """The names of the weights that have a row for each token, the input embedding's first."""
+    """The names of the weights that have a row for each token. Gemma 4 has one for its layers."""
     modules = [net.get_input_embeddings(), net.get_output_embeddings()]
+    modules += [m for name, m in net.named_modules() if name.endswith(".embed_tokens_per_layer")]
     weights = [p for m in modules if m is not None for p in getattr(m, "base", m).parameters()]
     names = [*net.named_parameters(remove_duplicate=False)]
     return [name for weight in weights for name, p in names if p is weight]
+
+
+def resized_weights(net: Any) -> dict[str, torch.Tensor]:
+    """Those that do not train and yet differ from the base's, as the vocabulary has grown."""
+    if len(net.get_input_embeddings().weight) == net.origin.vocabulary:
+        return {}
+    weights = {PREFIX + name: net.get_parameter(name) for name in embedding_names(net)}
+    return {key: p.detach() for key, p in weights.items() if not p.requires_grad}
 
 
 def fit_vocabulary(net: Any, source: Source) -> None:
@@ -248,7 +257,7 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
     # Embeddings that the adapter carries replace the base's, and are saved with it again.
     carried = {PREFIX + name for name in embedding_names(net)} & stored.keys() - wanted.keys()
     wanted |= {key: frozen[key] for key in carried if frozen[key].shape == stored[key].shape}
-    net.carried_weights = {key: stored[key].clone() for key in carried}
+    net.carried_weights |= {key: stored[key].clone() for key in carried}
     for key in stored.keys() - wanted.keys():  # peft may add copies of weights that never trained
         if key not in frozen or not torch.equal(stored[key].to(frozen[key]), frozen[key]):
             wrong.append(key)

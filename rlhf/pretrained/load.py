@@ -177,15 +177,15 @@ def is_quantized(net: Any) -> bool:
 
 
 def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
-    """Add an embedding, the mean of the others, for each new token. Returns the modules grown."""
+    """Add an embedding, the mean of the others, for each new token. Returns what must train."""
     size = len(net.get_input_embeddings().weight)
     if len(tokenizer) <= size:
         return []
     notice(f"the tokenizer has {len(tokenizer) - size} tokens that the model lacks, so it grows")
     net.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    grown = {net.get_input_embeddings(), net.get_output_embeddings()} - {None}
-    for parameter in (p for module in grown for p in module.parameters()):
+    for parameter in map(net.get_parameter, adapters.embedding_names(net)):
         parameter.data[size:] = parameter.data[:size].mean(0)
+    grown = (net.get_input_embeddings(), net.get_output_embeddings())
     return [name for name, module in net.named_modules() if module in grown]
 
 

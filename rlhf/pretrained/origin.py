@@ -87,14 +87,16 @@ class ModelOrigin:
         self.may_be_absent = {*report["missing_keys"], *tied, *tied.values()}
         head = getattr(net.get_output_embeddings(), "weight", None)
         self.was_tied = head is net.get_input_embeddings().weight
-        # A language model that becomes a classifier loses its old head.
-        named = stored_config.architectures
-        self.has_new_class = not net.can_generate() and named != [type(net).__name__]
+        # A language model that becomes a classifier loses its old head, and so does the reverse.
+        named = stored_config.architectures or []
+        was_classifier = any(name.endswith("Classification") for name in named)
+        self.has_new_class = was_classifier if net.can_generate() else named != [type(net).__name__]
         self.dropped = set(report["unexpected_keys"] if self.has_new_class else ())
         own, self.left_behind = inherited(folder)
         own = [name for name in own if not OF_TOKENIZER.fullmatch(name)]
         self.files = {name: (folder / name).read_bytes() for name in own}  # they may go
         self.vocabulary = len(net.get_input_embeddings().weight)
+        self.dtype = net.dtype
         self.config = net.config.to_dict()
         self.generation = net.generation_config.to_diff_dict() if net.can_generate() else {}
         # transformers loads some models that also read images without their vision tower.

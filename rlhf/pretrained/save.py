@@ -60,10 +60,10 @@ def model_files(net: Any, dtype: torch.dtype | None) -> Files:
     config = json.loads(files["config.json"])
     changed = changes(origin.config, net.config.to_dict())
     changed = {"text_config": changed} if changed and origin.is_text_part else changed
+    changed |= {"architectures": [type(net).__name__]} if origin.has_new_class else {}
     if not net.can_generate():  # the loader may have set its labels
         labels = {str(i): label for i, label in net.config.id2label.items()}
         changed |= {"id2label": labels, "label2id": net.config.label2id}
-        changed |= {"architectures": [type(net).__name__]} if origin.has_new_class else {}
         changed |= everywhere(config, {"num_labels": len(labels), "_num_labels": len(labels)})
     elif origin.was_tied and not adapters.is_tied(net):  # or loading would lose one of the two
         untied = {"tie_word_embeddings": False}

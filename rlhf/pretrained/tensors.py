@@ -56,9 +56,7 @@ def whole_values(net: Any) -> dict[str, Tensor]:
     if not hasattr(net, "adapter_config"):
         ignored = getattr(net, "_keys_to_ignore_on_save", None) or ()
         return {name: x for name, x in net.state_dict().items() if name not in ignored}
-    values, embedding = {}, net.get_input_embeddings()
-    if len(embedding.weight) != net.origin.vocabulary:
-        values[adapters.embedding_names(net)[0]] = embedding.weight.detach()
+    values = {}
     for key, x in (net.carried_weights | adapters.trained_state(net)).items():
         if ".lora_" not in key:
             values[key.removeprefix(adapters.PREFIX).replace(".base.", ".")] = x
@@ -117,11 +115,16 @@ def merged_values(net: Any, stored: Stored) -> Named:
                 yield key, stored[key]().float() + update.cpu()
 
 
-def is_same(x: Tensor, old: Tensor) -> bool:
-    """Nearly every tensor that has trained differs in its first values."""
-    parts = (slice(64), slice(None)) if x.shape == old.shape else ()
-    same = (torch.equal(x.flatten()[p].cpu(), old.flatten()[p].to(x.dtype)) for p in parts)
-    return bool(parts) and all(same)
+def is_same(x: Tensor, old: Tensor, loaded_as: torch.dtype) -> bool:
+    """Whether `x` is the stored tensor still, though loading may have rounded it."""
+    if x.shape != old.shape:
+        return False
+    x, old = x.flatten(), old.flatten()
+    parts = (slice(64), slice(None))  # nearly every tensor that has trained differs at its start
+    return any(
+        all(torch.equal(x[p].cpu(), old[p].to(dtype).to(x.dtype)) for p in parts)
+        for dtype in (old.dtype, loaded_as)
+    )
 
 
 class Shards:
@@ -173,7 +176,7 @@ def write_from(net: Any, stored: Stored, folder: Path, dtype: torch.dtype) -> bo
 
     try:
         for key, x in chain(placed_values(net, stored), merged_values(net, stored)):
-            if key not in stored or not is_same(x, stored[key]()):
+            if key not in stored or not is_same(x, stored[key](), net.origin.dtype):
                 add(key, x, is_changed=True)
         for key in sorted(stored.keys() - shards.numbers.keys() - net.origin.dropped):
             add(key, stored[key](), is_changed=False)

@@ -1,6 +1,7 @@
 """A result is the starting folder, with only what training changed."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -52,8 +53,8 @@ def test_only_the_trained_weights_and_their_type_change(train, start, flags, cap
     for name in ("LICENSE", "odd.params", "tokenizer.json", "tokenizer_config.json"):
         assert (folder / name).read_bytes() == (start / name).read_bytes()
     assert not any((folder / name).exists() for name in PRIVATE)
-    named = ", ".join(sorted({*PRIVATE} - {"notes.jsonl", ".env", "model.onnx", "Data.CSV"}))
-    assert capsys.readouterr().err.count(f"may be private: {named}\n") == 1
+    named = ", ".join(re.findall("may be private: (.*)", capsys.readouterr().err)).split(", ")
+    assert sorted(named) == sorted({*PRIVATE} - {"notes.jsonl", ".env", "model.onnx", "Data.CSV"})
     before, after = (load_file(f / "model.safetensors") for f in (start, folder))
     assert before.keys() == after.keys()
     for key in before:
@@ -121,6 +122,41 @@ def test_a_merge_in_shards_equals_peft(train, start, tmp_path, monkeypatch, flag
     want = peft.PeftModel.from_pretrained(base, adapter)(IDS).logits
     got = hf.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "script, flags", [("sft", {"num_layers_unfrozen": 1}), ("ilql", {"freeze_model": True})]
+)
+def test_a_frozen_tensor_that_loading_rounds_is_saved_as_stored(train, start, script, flags):
+    before = load_file(start / "model.safetensors")
+    key = "model.layers.0.input_layernorm.weight"
+    before = {k: x.clone() for k, x in before.items()} | {key: torch.rand(len(before[key]))}
+    save_file(before, start / "model.safetensors")
+    folder = train(script, model=start, **flags)
+    assert torch.equal(load_file(folder / "model.safetensors")[key], before[key])
+
+
+def test_a_language_model_made_from_a_classifier_is_stored_as_one(train, saved):
+    folder = train("sft", model=saved("gpt2", ("score",)))
+    assert read(folder / "config.json")["architectures"] == ["GPT2LMHeadModel"]
+    assert (
+        load_file(folder / "model.safetensors").keys()
+        == load_file(f"{saved()}/model.safetensors").keys()
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_text", "gemma3n_text", "phi"])
+def test_every_table_of_tokens_grows_and_is_saved(train, tmp_path, family):
+    start = families.save_tiny(family, tmp_path / "start")
+    tiny.tokenizer().save_pretrained(start)  # it has more tokens
+    adapter = train("sft", model=start, use_peft=True)
+    folder = merge.main(merge.Args(model_name_or_path=adapter, output_dir=tmp_path / "merged"))
+    want = families.logits_of(families.plain(folder), ids := [3, len(tiny.tokenizer()) - 1, 4])
+    policy = load_policy(families.flags(adapter, seed=7), tiny.tokenizer())
+    (base := families.plain(start)).resize_token_embeddings(len(tiny.tokenizer()))
+    opened = pytest.importorskip("peft").PeftModel.from_pretrained(base, adapter)
+    for net in (policy.net, opened):
+        families.same(families.logits_of(net, ids), want)
 
 
 def test_an_adapters_tokenizer_is_its_bases_though_that_names_no_class(train, saved, tmp_path):
