@@ -92,10 +92,20 @@ def generation_file(net: Any) -> Files:
     return files
 
 
-def tokenizer_files(tokenizer: Any, has_its_config: bool) -> Files:
+def new_end(net: Any, tokenizer: Any) -> Settings:
+    """llama.cpp stops at the tokenizer's end token, so a turn's new one must become that."""
+    if not net.can_generate() or "eos_token" in str(tokenizer.chat_template):
+        return {}
+    old, ends = net.origin.generation.get("eos_token_id"), stop_at(net, [])
+    if not ends or ends[0] in (old if isinstance(old, list) else [old]):
+        return {}
+    return {"eos_token": tokenizer.convert_ids_to_tokens(ends[0])}
+
+
+def tokenizer_files(tokenizer: Any, net: Any, has_its_config: bool) -> Files:
     """A tokenizer that names no class takes it from the config.json that it came with."""
     files, origin = dict(tokenizer.origin.files), tokenizer.origin
-    changed = changes(origin.settings, tokenizer_settings(tokenizer))
+    changed = changes(origin.settings, tokenizer_settings(tokenizer) | new_end(net, tokenizer))
     config = json.loads(files.get("tokenizer_config.json", "{}"))
     if not (has_its_config or config.get("tokenizer_class")):
         changed["tokenizer_class"] = type(tokenizer).__name__
@@ -136,7 +146,7 @@ def save_model(
     else:
         files = model_files(net, write_weights(net, folder, dtype or torch.float32))
     has_its_config = bool(files) and tokenizer.origin.folder == net.origin.folder
-    files |= generation_file(net) | tokenizer_files(tokenizer, has_its_config)
+    files |= generation_file(net) | tokenizer_files(tokenizer, net, has_its_config)
     left = tokenizer.origin.left_behind + (net.origin.left_behind if "config.json" in files else [])
     if unknown := sorted(set(left) - files.keys()):
         notice(f"not copied into the result, as they may be private: {', '.join(unknown)}")
