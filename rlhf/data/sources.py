@@ -6,8 +6,10 @@ import hashlib
 import importlib.util
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,6 +94,27 @@ def is_saved_dataset(folder: Path) -> bool:
     return one_split or (folder / "dataset_dict.json").exists()
 
 
+@contextmanager
+def offline_if_away(name: str) -> Iterator[None]:
+    """The hub is asked once, as `datasets` would wait for it anew with every file."""
+    import datasets
+    import huggingface_hub as hub
+
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    try:
+        if not (was_offline or Path(name).is_dir() or "://" in name):
+            # If the hub refuses the name, `datasets` gets that answer too, and explains it.
+            with suppress(hub.errors.HfHubHTTPError, hub.errors.HFValidationError):
+                hub.dataset_info(name, timeout=10)
+    except Exception as error:  # those of the hub's HTTP library share no base with the others
+        notice(f"using only what the cache has of {name}: {first_line(error)}")
+        datasets.config.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+
+
 def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
     """Each split as a `Dataset` or, in a folder of text files, as the files for our own readers."""
     import datasets
@@ -108,6 +131,8 @@ def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
         if "Couldn't find cache" not in str(error):
             raise
         # The hub is away, and the cache knows CSV files only by the options that read them.
+        cached = set(re.findall(r"'([^']+)-[0-9a-f]{16}'", str(error)))
+        config = config or (cached.pop() if len(cached) == 1 else None)
         return datasets.load_dataset(name, config, cache_dir=cache_dir, **as_text)
     files = builder.config.data_files if Path(name).is_dir() else {}
     splits = {str(s): [p for p in map(Path, files[s]) if not is_run_output(p)] for s in files}
@@ -128,7 +153,8 @@ def from_dataset(
     """A data set's training split, and its own held-out split if it has one."""
     require("datasets", f"unlike a plain --train_file, the data set {name}")
     try:
-        splits = load_splits(name, config, cache_dir)
+        with offline_if_away(name):
+            splits = load_splits(name, config, cache_dir)
     except Exception as error:  # the library raises many kinds, which share no base
         raise UserError(
             f"cannot load the data set {name}: {first_line(error.__cause__ or error)}. "

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rlhf.data import load_data, store
+from rlhf.data import load_data, sources, store
 from rlhf.data.prompts import prompt_encoder, prompt_from_turns
 from rlhf.data.settle import prompt_room
 from rlhf.flags import GenerativeFlags, parse
@@ -190,6 +190,40 @@ def test_a_hub_table_keeps_text_as_text(load, tmp_path, monkeypatch, datasets):
         monkeypatch.setattr(datasets, name, lambda _, *a, f=real, **k: f(str(tmp_path), *a, **k))
     data = load("--dataset_name", "someone/table")
     assert sorted(texts(data, data.examples(1))) == ["NA007", "null1.50"]
+
+
+@pytest.mark.parametrize("config", ["default", "main"])
+def test_a_cached_hub_table_loads_when_the_hub_is_away(
+    load, tmp_path, monkeypatch, datasets, config
+):
+    (folder := tmp_path / "table").mkdir()
+    (folder / "train.csv").write_text("prompt,completion\nNA,007\nnull,1.50\n", encoding="utf-8")
+    # As a download leaves it: under the hub's name, and a hash of the options that read it.
+    options = {}
+    with monkeypatch.context() as patch:
+        builder = datasets.load_dataset_builder(str(folder))
+        patch.setattr(datasets, "load_dataset_builder", lambda *_, **__: builder)
+        patch.setattr(
+            datasets, "load_dataset", lambda *_, cache_dir, **given: options.update(given)
+        )
+        sources.load_splits("someone/table", None, None)
+    datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "made"), **options)
+    config_id = datasets.BuilderConfig(config).create_config_id(config_kwargs=options)
+    (cache := tmp_path / "cache/someone___table").mkdir(parents=True)
+    next(tmp_path.glob("made/table/*")).rename(cache / config_id)
+
+    asked = []
+
+    def away(*args, **_):
+        asked.append(args)
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.dataset_info", away)
+    monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", away)
+    data = load("--dataset_name", "someone/table", "--cache_dir", cache.parent)
+    assert sorted(texts(data, data.examples(1))) == ["NA007", "null1.50"]
+    assert len(asked) == 1 and not datasets.config.HF_HUB_OFFLINE
 
 
 def test_text_files_need_no_optional_package(load, tmp_path, monkeypatch):
