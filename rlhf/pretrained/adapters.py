@@ -14,6 +14,17 @@ from rlhf.flags.groups import TuningFlags
 from rlhf.lora import LoRA, add_lora, is_linear, is_transposed, merge_lora
 from rlhf.messages import UserError, notice
 from rlhf.pretrained.files import ADAPTER, read_json, write_json
+from rlhf.pretrained.layout import (
+    also_ending_in,
+    blocks_of,
+    embedding_names,
+    has_tower,
+    matching,
+    moved,
+    of_language,
+    own_paths,
+    stored_name,
+)
 from rlhf.pretrained.source import Source, loading
 
 PREFIX = "base_model.model."
@@ -29,51 +40,6 @@ PLAIN: dict[str, list[Any]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "orthogonal"],
 }
-
-
-def blocks_of(net: Any) -> nn.ModuleList:
-    """The language model's layers, not a vision tower's."""
-    text, found = type(net.config.get_text_config()), []
-    for owner in net.modules():
-        is_text = not hasattr(owner, "config") or type(owner.config) is text
-        found += [(is_text, m) for m in owner.children() if isinstance(m, nn.ModuleList)]
-    return max(found, key=lambda x: (x[0], sum(p.numel() for p in x[1].parameters())))[1]
-
-
-def moved(name: str, paths: dict[str, str]) -> str:
-    """A module's or a weight's name, with its first parts replaced as `paths` says."""
-    for old, new in paths.items():
-        if f"{name}.".startswith(f"{old}."):
-            return new + name.removeprefix(old)
-    return name
-
-
-def stored_name(net: Any, name: str) -> str:
-    """Its name in the checkpoint's own class, which is the one that is served."""
-    return moved(name, getattr(net, "stored_paths", {}))
-
-
-def matching(net: Any, patterns: list[str] | str) -> list[str]:
-    """Module names as peft matches them: by their last parts, or by one regular expression."""
-
-    def matches(name: str) -> bool:
-        if isinstance(patterns, str):
-            return bool(re.fullmatch(patterns, name))
-        return any(f".{name}".endswith(f".{pattern}") for pattern in patterns)
-
-    return [
-        name for name, _ in net.named_modules() if matches(name) or matches(stored_name(net, name))
-    ]
-
-
-def of_language(net: Any, names: list[str]) -> list[str]:
-    """Without those in a tower for images or sound, which no text reaches."""
-    text, towers = type(net.config.get_text_config()), []
-    for name, part in net.named_modules():
-        is_model = hasattr(part, "base_model")
-        if is_model and all(type(getattr(m, "config", None)) is not text for m in part.modules()):
-            towers.append(f"{name}.")
-    return [name for name in names if not f"{name}.".startswith(tuple(towers))]
 
 
 @torch.no_grad()
@@ -130,6 +96,7 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
     targets = resumed_targets(args) or targets
     if bypassed := [name for name in matching(net, targets) if is_bypassed(net, name)]:
         notice(f"the model may bypass LoRA on {bypassed[0]}, and peft may refuse such an adapter")
+    whole = sorted({*args.modules_to_save, *also_train})
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if net.can_generate() else "SEQ_CLS",
@@ -137,7 +104,7 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
         "lora_alpha": args.lora_alpha,
         "lora_dropout": args.lora_dropout,
         "target_modules": targets,
-        "modules_to_save": sorted({*args.modules_to_save, *also_train}) or None,
+        "modules_to_save": whole + also_ending_in(net, whole) or None,
         "fan_in_fan_out": any(is_transposed(net.get_submodule(n)) for n in matching(net, targets)),
     }
 
@@ -145,9 +112,7 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
 def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -> None:
     """Freeze the model, add the adapter, and note its config as `net.adapter_config`."""
     net.requires_grad_(False)
-    whole = config.get("modules_to_save") or []
-    names = [(name, stored_name(net, name)) for name, _ in net.named_modules()]
-    saved = [own for own, stored in names if any(x.endswith(tuple(whole)) for x in (own, stored))]
+    saved = matching(net, config.get("modules_to_save") or [])
     for name in saved:  # copied, as in peft, which unties a tied head from the embedding
         module = copy.deepcopy(net.get_submodule(name))
         if not all(p.is_floating_point() for p in module.parameters()):
@@ -168,15 +133,6 @@ def trained_state(net: Any) -> dict[str, torch.Tensor]:
     return {PREFIX + name: p.detach() for name, p in net.named_parameters() if p.requires_grad}
 
 
-def embedding_names(net: Any) -> list[str]:
-    """The names of the weights that have a row for each token. Gemma 4 has one for its layers."""
-    modules = [net.get_input_embeddings(), net.get_output_embeddings()]
-    modules += [m for name, m in net.named_modules() if name.endswith(".embed_tokens_per_layer")]
-    weights = [p for m in modules if m is not None for p in getattr(m, "base", m).parameters()]
-    names = [*net.named_parameters(remove_duplicate=False)]
-    return [name for weight in weights for name, p in names if p is weight]
-
-
 def resized_weights(net: Any) -> dict[str, torch.Tensor]:
     """Those that do not train and yet differ from the base's, as the vocabulary has grown."""
     if len(net.get_input_embeddings().weight) == net.origin.vocabulary:
@@ -195,24 +151,32 @@ def fit_vocabulary(net: Any, source: Source) -> None:
 
 
 def read_weights(source: Source, net: Any = None) -> dict[str, torch.Tensor]:
-    """Under the names that `net` has, whether the file has those or its checkpoint's."""
+    """Under the names that `net` has, whichever class the file was written for."""
     if not (path := source.file(ADAPTER)):
         raise UserError(f"{source.adapter} has no {ADAPTER}. Save it again, as safetensors.")
     with loading(f"the adapter {source.adapter}"):
         stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
     # Beside an embedding that trains whole, peft may save both copies that it keeps of it.
     spare = re.compile(r"\.(modules_to_save|original_module)\.")
-    paths = {PREFIX + new: PREFIX + own for own, new in getattr(net, "stored_paths", {}).items()}
+    paths = own_paths(net) if net is not None and has_tower(net) else {}
+    paths = {PREFIX + other: PREFIX + own for other, own in paths.items()}
     return {moved(key, paths): x for key, x in stored.items() if not spare.search(key)}
 
 
 def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str, Any]:
-    """Training on text leaves a vision tower's B at zero, so nothing is lost with it."""
-    modules = {PREFIX + name for name, _ in net.named_modules()}
+    """Training on text leaves a vision tower as it was, so nothing is lost with it."""
+    modules, base = {PREFIX + name for name, _ in net.named_modules()}, net.origin.tensors()
     absent = {
-        key for key in stored if ".lora_" in key and key.partition(".lora_")[0] not in modules
+        key for key in stored if re.sub(r"\.(lora_.*|base\.\w+|\w+)$", "", key) not in modules
     }
-    if trained := [key for key in sorted(absent) if ".lora_B." in key and stored[key].any()]:
+
+    def has_trained(key: str) -> bool:
+        if ".lora_" in key:
+            return ".lora_B." in key and bool(stored[key].any())
+        old = base.get(key.removeprefix(PREFIX))
+        return old is None or not torch.equal(old().to(stored[key]), stored[key])
+
+    if trained := list(filter(has_trained, sorted(absent))):
         raise UserError(
             f"{source.adapter} has trained {trained[0]}, which is no part of the language model "
             f"of {source.base}. Merge it with peft, and give the merged model."
@@ -235,18 +199,21 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     "Merge it with peft, and give the merged model."
                 )
         stored = read_weights(source, net)
-    targets = matching(net, config["target_modules"])
-    if getattr(net, "stored_paths", None):  # only its language model is loaded
-        stored = without_tower(stored, net, source)
-    own = set(of_language(net, targets))
-    targets = [name for name in targets if name in own or f"{PREFIX}{name}.lora_A.weight" in stored]
-    if any(config.get(key) is not None for key in ("exclude_modules", "layers_to_transform")):
-        targets = [name for name in targets if f"{PREFIX}{name}.lora_A.weight" in stored]
+    for name in also_ending_in(net, config.get("modules_to_save") or []):
+        if any(key.startswith(f"{PREFIX}{name}.") for key in stored):
+            config["modules_to_save"].append(name)
     if also_train:
         whole = sorted({*(config.get("modules_to_save") or []), *also_train})
         config |= {"modules_to_save": whole, "task_type": "SEQ_CLS"}
         # A classifier has no use for what a language model's head learnt.
         stored = {key: x for key, x in stored.items() if not key.startswith(LM_HEADS)}
+    named, is_beside_tower = matching(net, config["target_modules"]), has_tower(net)
+    stored = without_tower(stored, net, source) if is_beside_tower else stored
+    # Beside a tower, the config may name the layers as another class does.
+    held = [name for name, _ in net.named_modules() if f"{PREFIX}{name}.lora_A.weight" in stored]
+    targets = [name for name in held if name in named or is_beside_tower]
+    if all(config.get(key) is None for key in ("exclude_modules", "layers_to_transform")):
+        targets += [name for name in of_language(net, named) if name not in held]
     attach(net, config, targets)
 
     wanted = trained_state(net)
@@ -293,7 +260,7 @@ def save_adapter(net: Any, folder: Path, dtype: torch.dtype | None = None) -> No
     elif dtype:
         notice(f"some weights are too large for {dtype}, so the adapter is saved unrounded")
     config = net.adapter_config | {"base_model_name_or_path": base, "revision": revision}
-    if net.can_generate() and getattr(net, "stored_paths", None):
+    if net.can_generate() and has_tower(net):
         # In full, as short names might also match the vision tower's layers.
         adapted = [name for name, layer in net.named_modules() if isinstance(layer, LoRA)]
         config["target_modules"] = [stored_name(net, name) for name in adapted]

@@ -18,6 +18,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Backbone, Policy, backbone_of
 from rlhf.pretrained import adapters
 from rlhf.pretrained.fingerprints import check_base
+from rlhf.pretrained.layout import blocks_of, embedding_names
 from rlhf.pretrained.origin import ModelOrigin
 from rlhf.pretrained.source import Source, loading, position_limit
 from rlhf.pretrained.tensors import stays_fp32
@@ -183,7 +184,7 @@ def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
         return []
     notice(f"the tokenizer has {len(tokenizer) - size} tokens that the model lacks, so it grows")
     net.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    for parameter in map(net.get_parameter, adapters.embedding_names(net)):
+    for parameter in map(net.get_parameter, embedding_names(net)):
         parameter.data[size:] = parameter.data[:size].mean(0)
     grown = (net.get_input_embeddings(), net.get_output_embeddings())
     return [name for name, module in net.named_modules() if module in grown]
@@ -235,15 +236,15 @@ def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) 
             adapters.merge_adapter(net.to(choose_device(args)).float())
         net.requires_grad_()
         if args.num_layers_unfrozen >= 0:
-            blocks = adapters.blocks_of(net)
+            blocks = blocks_of(net)
             blocks[: max(len(blocks) - args.num_layers_unfrozen, 0)].requires_grad_(False)
             for name, module in net.named_modules():
                 if isinstance(module, nn.Embedding) and name not in new:
                     module.requires_grad_(False)
     if args.compile:
-        compile_blocks(adapters.blocks_of(net))
+        compile_blocks(blocks_of(net))
     if args.gradient_checkpointing:  # transformers' own does nothing in eval()
-        for block in adapters.blocks_of(net):
+        for block in blocks_of(net):
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 

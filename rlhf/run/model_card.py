@@ -12,6 +12,7 @@ from rlhf.flags.values import FROM_PYTHON, declared, recorded
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
 from rlhf.pretrained.files import USAGE
+from rlhf.pretrained.layout import has_tower
 from rlhf.run.folder import Folder
 
 ALWAYS_SHOWN = ("dataset_name", "train_file", "batch_size", "max_steps", "learning_rate")
@@ -32,7 +33,7 @@ config = PeftConfig.from_pretrained(path)
 base = AutoModelForImageTextToText.from_pretrained(
     config.base_model_name_or_path, revision=config.revision
 )
-model = PeftModel.from_pretrained(base, path)
+{resize}model = PeftModel.from_pretrained(base, path)
 tokenizer = AutoTokenizer.from_pretrained(path)
 ```
 """
@@ -118,8 +119,11 @@ def evaluation(log: Path) -> list[str]:
 def usage(net: Any, is_adapter: bool) -> list[str]:
     generates = net.can_generate()
     task = "CausalLM" if generates else "SequenceClassification"
-    if generates and is_adapter and net.stored_paths:
-        return [WITH_TOWER]
+    if generates and has_tower(net):
+        task, size = "ImageTextToText", len(net.get_input_embeddings().weight)
+        resize = f"base.resize_token_embeddings({size})\n" if size != net.origin.vocabulary else ""
+        if is_adapter:
+            return [WITH_TOWER.format(resize=resize)]
     auto = f"AutoPeftModelFor{task}" if is_adapter else f"AutoModelFor{task}"
     labels = ", num_labels=1, ignore_mismatched_sizes=True" if is_adapter and not generates else ""
     return [

@@ -101,7 +101,19 @@ def test_a_new_template_and_its_tokens_reach_every_reader(train, start, flags):
         net(IDS).logits.shape[-1] == len(tokenizer)
         and net.config.rope_parameters["rope_theta"] == 777
     )
-    assert len(tokenizer) - 1 in net.generation_config.eos_token_id
+    assert net.generation_config.eos_token_id == [len(tokenizer) - 1, tiny.tokenizer().eos_token_id]
+    assert read(folder / "tokenizer_config.json")["eos_token"] == "<|im_end|>"
+
+
+def test_a_template_that_writes_the_old_end_token_keeps_it(train, start, tmp_path):
+    (path := tmp_path / "own.jinja").write_text(
+        "{{ eos_token }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}", encoding="utf-8"
+    )
+    (tokenizer := tiny.tokenizer()).add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.save_pretrained(start)
+    folder = train("sft", model=start, template_name=str(path))
+    assert read(folder / "generation_config.json")["eos_token_id"][0] == len(tokenizer) - 1
+    assert hf.AutoTokenizer.from_pretrained(folder).eos_token == tokenizer.eos_token
 
 
 @pytest.mark.parametrize(
@@ -260,3 +272,59 @@ def test_a_resumed_adapter_of_a_model_with_a_tower_is_the_same(train, tmp_path):
     train("sft", folder, max_steps=2, save_steps=1, resume=True, **flags)
     want = running.weights(train("sft", max_steps=2, **flags))
     torch.testing.assert_close(running.weights(folder), want, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("place", ["language_model.model", "model"], ids=["older", "text only"])
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3_5"])
+def test_an_adapter_written_for_another_class_of_the_checkpoint(tmp_path, family, place):
+    peft, start = pytest.importorskip("peft"), families.save_tiny(family, tmp_path / "start")
+    config = peft.LoraConfig(target_modules=r".*language_model.*\.q_proj", init_lora_weights=False)
+    model = peft.get_peft_model(families.plain(start), config).eval()
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(theirs := tmp_path / "theirs")
+    weights = load_file(path := theirs / "adapter_model.safetensors")
+    save_file(
+        {k.replace("model.language_model", place): x.clone() for k, x in weights.items()}, path
+    )
+    policy = load_policy(families.flags(theirs, use_peft=True), families.tokenizer())
+    (ours := tmp_path / "ours").mkdir()
+    save_model(policy, families.tokenizer_of(start), {}, ours)
+    for net in (policy.net, peft.PeftModel.from_pretrained(families.plain(start), ours)):
+        families.same(families.logprobs_of(net), families.logprobs_of(model))
+
+
+def test_a_projector_in_an_adapter_matters_only_if_it_has_trained(tmp_path):
+    peft, start = pytest.importorskip("peft"), families.save_tiny("qwen3_5", tmp_path / "start")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["merger"])
+    model = peft.get_peft_model(families.plain(start), config).eval()
+    model.save_pretrained(folder := tmp_path / "adapter")
+    load_policy(families.flags(folder), families.tokenizer())
+    for weight in model.parameters():
+        weight.data += weight.requires_grad
+    model.save_pretrained(folder)
+    with pytest.raises(UserError, match="merger.*Merge it with peft"):
+        load_policy(families.flags(folder), families.tokenizer())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_every_norm_that_trains_whole_reaches_peft(tmp_path, family):
+    peft, start = pytest.importorskip("peft"), families.save_tiny(family, tmp_path / "start")
+    flags = families.flags(start, use_peft=True, modules_to_save=["norm"])
+    families.train_a_step(policy := load_policy(flags, families.tokenizer()))
+    (folder := tmp_path / "adapter").mkdir()
+    save_model(policy, families.tokenizer_of(start), {}, folder)
+    assert any("input_layernorm" in key for key in load_file(folder / "adapter_model.safetensors"))
+    want = families.logprobs_of(policy.net)
+    opened = peft.PeftModel.from_pretrained(families.plain(start), folder)
+    families.same(families.logprobs_of(opened), want)
+
+    # Older configs say only `norm`, and the weights show what that meant.
+    config = read(folder / "adapter_config.json") | {"modules_to_save": ["norm"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
+    model = peft.get_peft_model(families.plain(start), config).eval()
+    model.save_pretrained(theirs := tmp_path / "theirs")
+    for path, logp in [(folder, want), (theirs, families.logprobs_of(model))]:
+        families.same(
+            families.logprobs_of(load_policy(families.flags(path), families.tokenizer()).net), logp
+        )

@@ -5,8 +5,10 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
+from benchmarks import families
 from rlhf.flags import TrainingFlags
 from rlhf.flags.values import declared
+from rlhf.pretrained import load_policy
 from rlhf.run import saving
 from rlhf.run.model_card import code, hub_name, is_public
 from tests import running, tiny
@@ -35,6 +37,21 @@ def test_the_card_is_true_and_its_code_runs(train, monkeypatch, script, flags, l
     monkeypatch.chdir(folder)
     exec(re.search("```python(.*?)```", card.text, re.DOTALL)[1], names := {})
     assert type(names["model"]).__name__ == loaded
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_5"])
+def test_the_code_for_a_model_with_a_tower_and_new_tokens(
+    train, tmp_path, monkeypatch, family, use_peft
+):
+    pytest.importorskip("peft")
+    start = families.save_tiny(family, tmp_path / "start")
+    tiny.tokenizer().save_pretrained(start)  # it has more tokens
+    monkeypatch.chdir(folder := train("sft", model=start, use_peft=use_peft))
+    text = (folder / "README.md").read_text("utf-8")
+    exec(re.search("```python(.*?)```", text, re.DOTALL)[1], names := {})
+    ours = load_policy(families.flags(folder), names["tokenizer"]).net
+    families.same(families.logprobs_of(names["model"]), families.logprobs_of(ours))
 
 
 def test_only_a_hub_name_is_a_base_model_and_text_stays_text(train, tmp_path, monkeypatch):
