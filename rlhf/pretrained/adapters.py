@@ -104,7 +104,7 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
         "lora_alpha": args.lora_alpha,
         "lora_dropout": args.lora_dropout,
         "target_modules": targets,
-        "modules_to_save": whole + also_ending_in(net, whole) or None,
+        "modules_to_save": whole + also_ending_in(net, whole, whole) or None,
         "fan_in_fan_out": any(is_transposed(net.get_submodule(n)) for n in matching(net, targets)),
     }
 
@@ -199,12 +199,12 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     "Merge it with peft, and give the merged model."
                 )
         stored = read_weights(source, net)
-    for name in also_ending_in(net, config.get("modules_to_save") or []):
+    whole = config.get("modules_to_save") or []
+    for name in also_ending_in(net, whole, [pattern.rpartition(".")[2] for pattern in whole]):
         if any(key.startswith(f"{PREFIX}{name}.") for key in stored):
-            config["modules_to_save"].append(name)
+            whole.append(name)
     if also_train:
-        whole = sorted({*(config.get("modules_to_save") or []), *also_train})
-        config |= {"modules_to_save": whole, "task_type": "SEQ_CLS"}
+        config |= {"modules_to_save": sorted({*whole, *also_train}), "task_type": "SEQ_CLS"}
         # A classifier has no use for what a language model's head learnt.
         stored = {key: x for key, x in stored.items() if not key.startswith(LM_HEADS)}
     named, is_beside_tower = matching(net, config["target_modules"]), has_tower(net)

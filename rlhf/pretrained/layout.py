@@ -68,9 +68,9 @@ def matching(net: Any, patterns: list[str] | str) -> list[str]:
     ]
 
 
-def also_ending_in(net: Any, patterns: list[str]) -> list[str]:
-    """`norm` also means `input_layernorm`, which peft now needs to be told by name."""
-    names = [name for name, _ in net.named_modules() if name.endswith(tuple(patterns))]
+def also_ending_in(net: Any, patterns: list[str], ends: list[str]) -> list[str]:
+    """Those that peft does not match. It once took `norm` to mean `input_layernorm` too."""
+    names = [name for name, _ in net.named_modules() if name.endswith(tuple(ends))]
     return sorted(set(names) - set(matching(net, patterns)))
 
 

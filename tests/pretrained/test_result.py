@@ -318,8 +318,11 @@ def test_every_norm_that_trains_whole_reaches_peft(tmp_path, family):
     opened = peft.PeftModel.from_pretrained(families.plain(start), folder)
     families.same(families.logprobs_of(opened), want)
 
-    # Older configs say only `norm`, and the weights show what that meant.
-    config = read(folder / "adapter_config.json") | {"modules_to_save": ["norm"]}
+    # An older config names only what peft now matches, and the weights show the rest.
+    config = read(folder / "adapter_config.json")
+    config["modules_to_save"] = [
+        x for x in config["modules_to_save"] if not x.endswith(("_norm", "layernorm"))
+    ]
     (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
     model = peft.get_peft_model(families.plain(start), config).eval()
