@@ -13,7 +13,7 @@ from rlhf.messages import UserError, say
 from rlhf.model import Backbone
 from rlhf.pretrained.files import HEADS, read_json
 from rlhf.pretrained.load import load_net, refuse_unmergeable
-from rlhf.pretrained.save import save_model, stop_at
+from rlhf.pretrained.save import save_model, stop_as_adapter_does
 from rlhf.pretrained.source import Source
 from rlhf.run import launch
 
@@ -39,9 +39,8 @@ def main(args: Args) -> Path:
     refuse_unmergeable(net)
     if is_classifier:
         net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    elif path := source.file("generation_config.json"):
-        ends = read_json(path).get("eos_token_id", [])
-        stop_at(net, ends if isinstance(ends, list) else [ends])
+    else:
+        stop_as_adapter_does(net, source)
 
     output.mkdir(parents=True)
     dtype = getattr(torch, args.save_dtype)

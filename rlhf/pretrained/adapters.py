@@ -146,7 +146,7 @@ def fit_vocabulary(net: Any, source: Source) -> None:
     stored = read_weights(source, net)
     for name in embedding_names(net):
         x = stored.get(PREFIX + name, stored.get(PREFIX + ".base.".join(name.rsplit(".", 1))))
-        if x is not None and len(x) != len(net.get_input_embeddings().weight):
+        if x is not None and len(x) != len(net.get_parameter(name)):
             net.resize_token_embeddings(len(x), mean_resizing=False)
 
 
@@ -201,7 +201,8 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
         stored = read_weights(source, net)
     whole = config.get("modules_to_save") or []
     for name in also_ending_in(net, whole, [pattern.rpartition(".")[2] for pattern in whole]):
-        if any(key.startswith(f"{PREFIX}{name}.") for key in stored):
+        keys = [key for key in stored if key.startswith(f"{PREFIX}{name}.")]
+        if keys and not any(".lora_" in key for key in keys):
             whole.append(name)
     if also_train:
         config |= {"modules_to_save": sorted({*whole, *also_train}), "task_type": "SEQ_CLS"}

@@ -19,13 +19,13 @@ STANDARD = re.compile(
     r"|(params|tokenizer|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|tiktoken)\.model(\.v\d\w*)?"
     rf"|(chat_template|{TEMPLATES}/.*)\.jinja"
-    r"|(?i:(model_)?(licen[cs]e|notice|use_policy)(-[\w-]+)?(\.md|\.txt)?)"
+    r"|.*(LICEN[CS]E|NOTICE|USE_POLICY).*|(?i:(licen[cs]e|notice)(\.md|\.txt)?)"
 )
 OF_TOKENIZER = re.compile(
     r"tokeniz.*|vocab.*|merges\.txt|(tekken|special_tokens_map|added_tokens)\.json"
     rf"|.*\.(model|tiktoken|spm|codes)|chat_template\..*|{TEMPLATES}/.*"
 )
-MODULE = re.compile(r'(\w+)\.[A-Z]\w*"|from \.(?: import )?(\w+)')  # in `auto_map`, or imported
+MODULE = re.compile(r'(\w+)\.\w*[A-Z]\w*"|from \.(?: import )?(\w+)')  # in `auto_map`, or imported
 Stored = dict[str, Callable[[], Tensor]]  # each tensor's name on disk, and how to read it
 
 

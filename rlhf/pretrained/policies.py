@@ -16,7 +16,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Policy
 from rlhf.pretrained import adapters, load
 from rlhf.pretrained.files import HEADS
-from rlhf.pretrained.save import stop_at
+from rlhf.pretrained.save import stop_as_adapter_does, stop_at
 from rlhf.pretrained.source import Source
 
 
@@ -42,6 +42,7 @@ def load_policy(
     net, grown = load.load_net(args, source, tokenizer)
     if net.get_output_embeddings() is None:
         raise UserError(f"{source.name} is not supported. Give a causal language model.")
+    stop_as_adapter_does(net, source)
     if isinstance(args, TuningFlags):
         load.choose_trained(net, args, source, grown)
     else:

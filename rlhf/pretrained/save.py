@@ -17,7 +17,7 @@ from rlhf.pretrained import adapters
 from rlhf.pretrained.files import HEADS, TEMPLATES, USAGE, write_json
 from rlhf.pretrained.load import read_net
 from rlhf.pretrained.origin import changes, tokenizer_settings
-from rlhf.pretrained.source import FORMAT, Source
+from rlhf.pretrained.source import FORMAT, Source, read_record
 from rlhf.pretrained.tensors import write_weights
 
 Files = dict[str, bytes]
@@ -32,6 +32,13 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
     if set(ends) - set(own):
         config.eos_token_id, config._from_model_config = ends, False
     return ends
+
+
+def stop_as_adapter_does(net: Any, source: Source) -> None:
+    """Its end tokens may be more than its base's."""
+    if source.adapter and (path := source.file("generation_config.json")):
+        ends = read_record(path).get("eos_token_id", [])
+        stop_at(net, ends if isinstance(ends, list) else [ends])
 
 
 def updated(settings: Settings, changed: Settings) -> Settings:

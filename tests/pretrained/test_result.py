@@ -39,7 +39,7 @@ def start(saved, tmp_path):
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     weights = {k: x.bfloat16() for k, x in load_file(folder / "model.safetensors").items()}
     save_file(weights | {"mtp.w": torch.ones(2).half()}, folder / "model.safetensors")
-    for name in ("LICENSE", "odd.params", "README.md", *PRIVATE):
+    for name in ("LICENSE", "LLAMA_LICENSE.txt", "odd.params", "README.md", *PRIVATE):
         (folder / name).write_text(name, encoding="utf-8")
     (downloads := folder / ".cache/huggingface/download").mkdir(parents=True)
     (downloads / "odd.params.metadata").touch()  # as `hf download --local-dir` records it
@@ -50,7 +50,13 @@ def start(saved, tmp_path):
 def test_only_the_trained_weights_and_their_type_change(train, start, flags, capsys):
     folder = train("sft", model=start, **flags)
     assert read(folder / "config.json") == read(start / "config.json") | {"torch_dtype": "float32"}
-    for name in ("LICENSE", "odd.params", "tokenizer.json", "tokenizer_config.json"):
+    for name in (
+        "LICENSE",
+        "LLAMA_LICENSE.txt",
+        "odd.params",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ):
         assert (folder / name).read_bytes() == (start / name).read_bytes()
     assert not any((folder / name).exists() for name in PRIVATE)
     named = ", ".join(re.findall("may be private: (.*)", capsys.readouterr().err)).split(", ")
@@ -69,7 +75,7 @@ def test_an_adapter_takes_no_private_file_for_its_tokenizers(train, start):
 
 
 def test_only_the_code_that_the_model_refers_to_is_copied(train, start):
-    config = read(start / "config.json") | {"auto_map": {"AutoModel": "modeling_own.OwnModel"}}
+    config = read(start / "config.json") | {"auto_map": {"AutoModel": "modeling_own.xOwnModel"}}
     (start / "config.json").write_text(json.dumps(config), encoding="utf-8")
     code = {
         "modeling_own.py": "from .layers import f",
@@ -331,3 +337,29 @@ def test_every_norm_that_trains_whole_reaches_peft(tmp_path, family):
         families.same(
             families.logprobs_of(load_policy(families.flags(path), families.tokenizer()).net), logp
         )
+
+
+def test_one_block_trains_a_module_whole_and_the_others_adapt_it(train, start):
+    folder = train("sft", model=start, use_peft=True, modules_to_save="layers.1.mlp")
+    base = hf.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
+    want = pytest.importorskip("peft").PeftModel.from_pretrained(base, folder)(IDS).logits
+    families.same(
+        load_policy(families.flags(folder), tiny.tokenizer()).net(IDS).logits, want.detach()
+    )
+
+
+def test_a_shorter_table_in_an_adapter_does_not_shrink_the_vocabulary(train, tmp_path):
+    sizes = {"vocab_size": 400, "vocab_size_per_layer_input": 380}
+    start = families.save_tiny("gemma3n_text", tmp_path / "start", **sizes)
+    tiny.tokenizer().save_pretrained(start)
+    folder = train("sft", model=start, use_peft=True, modules_to_save="embed_tokens_per_layer")
+    assert load_policy(families.flags(folder), tiny.tokenizer()).vocab_size == 400
+
+
+def test_a_chain_of_adapters_keeps_every_end_token(train, saved):
+    first = train(
+        "sft", model=saved("llama", eos_token_id=5), use_peft=True, template_name="chatml"
+    )
+    folders = (first, train("dpo", model=first, use_peft=True))
+    want, got = (read(folder / "generation_config.json")["eos_token_id"] for folder in folders)
+    assert got == want and len(want) == 3
