@@ -143,7 +143,7 @@ def register_attention() -> str:
     ) -> tuple[Tensor, None]:
         if (packing := kwargs.get("packing")) is None:
             return sdpa(layer, q, k, v, mask, *args, **kwargs)
-        for feature in ("softcap", "s_aux", "position_bias"):
+        for feature in ("softcap", "s_aux", "position_bias", "indices"):
             if kwargs.get(feature) is not None:
                 raise NotImplementedError(f"its attention uses {feature}")
         if mask is not None and mask.numel() > 1:  # not the placeholder that came with `packing`
