@@ -1,6 +1,7 @@
 """LoRA adapters on a transformers model, in peft's file format."""
 
 import copy
+import functools
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -165,7 +166,8 @@ def read_weights(source: Source, net: Any = None) -> dict[str, torch.Tensor]:
 
 def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str, Any]:
     """Training on text leaves a vision tower as it was, so nothing is lost with it."""
-    modules, base = {PREFIX + name for name, _ in net.named_modules()}, net.origin.tensors()
+    modules = {PREFIX + name for name, _ in net.named_modules()}
+    base = functools.cache(net.origin.tensors)  # it opens every shard, and few adapters need it
     absent = {
         key for key in stored if re.sub(r"\.(lora_.*|base\.\w+|\w+)$", "", key) not in modules
     }
@@ -173,7 +175,7 @@ def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str,
     def has_trained(key: str) -> bool:
         if ".lora_" in key:
             return ".lora_B." in key and bool(stored[key].any())
-        old = base.get(key.removeprefix(PREFIX))
+        old = base().get(key.removeprefix(PREFIX))
         return old is None or not torch.equal(old().to(stored[key]), stored[key])
 
     if trained := list(filter(has_trained, sorted(absent))):
@@ -182,6 +184,27 @@ def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str,
             f"of {source.base}. Merge it with peft, and give the merged model."
         )
     return {key: x for key, x in stored.items() if key not in absent}
+
+
+def unlisted_modules(net: Any, listed: list[str], stored: dict[str, Any]) -> list[str]:
+    """Those that the file holds whole, and that its config names only by the end of a word."""
+    found = []
+    for name in also_ending_in(net, listed, [pattern.rpartition(".")[2] for pattern in listed]):
+        keys = [key for key in stored if key.startswith(f"{PREFIX}{name}.")]
+        if keys and not any(".lora_" in key for key in keys):
+            found.append(name)
+    return found
+
+
+def stored_targets(net: Any, config: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+    """The layers that an adapter has weights for, and those that its config says it must have."""
+    named = matching(net, config["target_modules"])
+    targets = [name for name, _ in net.named_modules() if f"{PREFIX}{name}.lora_A.weight" in stored]
+    if not has_tower(net):  # beside one, the config may name the layers as another class does
+        targets = [name for name in targets if name in named]
+    if all(config.get(key) is None for key in ("exclude_modules", "layers_to_transform")):
+        targets += [name for name in of_language(net, named) if name not in targets]
+    return targets
 
 
 def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) -> None:
@@ -199,23 +222,16 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     "Merge it with peft, and give the merged model."
                 )
         stored = read_weights(source, net)
-    whole = config.get("modules_to_save") or []
-    for name in also_ending_in(net, whole, [pattern.rpartition(".")[2] for pattern in whole]):
-        keys = [key for key in stored if key.startswith(f"{PREFIX}{name}.")]
-        if keys and not any(".lora_" in key for key in keys):
-            whole.append(name)
+    if config.get("modules_to_save"):
+        config["modules_to_save"] += unlisted_modules(net, config["modules_to_save"], stored)
     if also_train:
-        config |= {"modules_to_save": sorted({*whole, *also_train}), "task_type": "SEQ_CLS"}
+        whole = sorted({*(config.get("modules_to_save") or []), *also_train})
+        config |= {"modules_to_save": whole, "task_type": "SEQ_CLS"}
         # A classifier has no use for what a language model's head learnt.
         stored = {key: x for key, x in stored.items() if not key.startswith(LM_HEADS)}
-    named, is_beside_tower = matching(net, config["target_modules"]), has_tower(net)
-    stored = without_tower(stored, net, source) if is_beside_tower else stored
-    # Beside a tower, the config may name the layers as another class does.
-    held = [name for name, _ in net.named_modules() if f"{PREFIX}{name}.lora_A.weight" in stored]
-    targets = [name for name in held if name in named or is_beside_tower]
-    if all(config.get(key) is None for key in ("exclude_modules", "layers_to_transform")):
-        targets += [name for name in of_language(net, named) if name not in held]
-    attach(net, config, targets)
+    if has_tower(net):
+        stored = without_tower(stored, net, source)
+    attach(net, config, stored_targets(net, config, stored))
 
     wanted = trained_state(net)
     new = tuple(f"{PREFIX}{name}." for name in also_train or [])

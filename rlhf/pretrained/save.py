@@ -24,10 +24,15 @@ Files = dict[str, bytes]
 Settings = dict[str, Any]
 
 
+def as_ids(eos: int | list[int] | None) -> list[int]:
+    """A generation config gives its end tokens in any of these forms."""
+    return [i for i in (eos if isinstance(eos, list) else [eos]) if i is not None]
+
+
 def stop_at(net: Any, end_ids: list[int]) -> list[int]:
     """Make the model's generation config stop at these ids too, and return all that it stops at."""
     config = net.generation_config
-    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    own = as_ids(config.eos_token_id)
     ends = [i for i in dict.fromkeys([*end_ids, *own]) if i is not None]
     if set(ends) - set(own):
         config.eos_token_id, config._from_model_config = ends, False
@@ -37,8 +42,7 @@ def stop_at(net: Any, end_ids: list[int]) -> list[int]:
 def stop_as_adapter_does(net: Any, source: Source) -> None:
     """Its end tokens may be more than its base's."""
     if source.adapter and (path := source.file("generation_config.json")):
-        ends = read_record(path).get("eos_token_id", [])
-        stop_at(net, ends if isinstance(ends, list) else [ends])
+        stop_at(net, as_ids(read_record(path).get("eos_token_id")))
 
 
 def updated(settings: Settings, changed: Settings) -> Settings:
@@ -103,8 +107,8 @@ def new_end(net: Any, tokenizer: Any) -> Settings:
     """llama.cpp stops at the tokenizer's end token, so a turn's new one must become that."""
     if not net.can_generate() or "eos_token" in str(tokenizer.chat_template):
         return {}
-    old, ends = net.origin.generation.get("eos_token_id"), stop_at(net, [])
-    if not ends or ends[0] in (old if isinstance(old, list) else [old]):
+    ends = as_ids(net.generation_config.eos_token_id)
+    if not ends or ends[0] in as_ids(net.origin.generation.get("eos_token_id")):
         return {}
     return {"eos_token": tokenizer.convert_ids_to_tokens(ends[0])}
 
@@ -138,6 +142,15 @@ def tokenizer_files(tokenizer: Any, net: Any, has_its_config: bool) -> Files:
     return files
 
 
+def name_left_behind(net: Any, tokenizer: Any, files: Files) -> None:
+    """Each file is named once, however often the run saves."""
+    left = tokenizer.origin.left_behind + (net.origin.left_behind if "config.json" in files else [])
+    if unknown := sorted(set(left) - files.keys()):
+        notice(f"not copied into the result, as they may be private: {', '.join(unknown)}")
+        for origin in (net.origin, tokenizer.origin):
+            origin.left_behind = [name for name in origin.left_behind if name not in unknown]
+
+
 def save_model(
     model: Backbone,
     tokenizer: Any,
@@ -154,11 +167,7 @@ def save_model(
         files = model_files(net, write_weights(net, folder, dtype or torch.float32))
     has_its_config = bool(files) and tokenizer.origin.folder == net.origin.folder
     files |= generation_file(net) | tokenizer_files(tokenizer, net, has_its_config)
-    left = tokenizer.origin.left_behind + (net.origin.left_behind if "config.json" in files else [])
-    if unknown := sorted(set(left) - files.keys()):
-        notice(f"not copied into the result, as they may be private: {', '.join(unknown)}")
-        for origin in (net.origin, tokenizer.origin):  # a checkpoint need not say it again
-            origin.left_behind = [name for name in origin.left_behind if name not in unknown]
+    name_left_behind(net, tokenizer, files)
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)

@@ -123,7 +123,7 @@ def is_same(x: Tensor, old: Tensor, loaded_as: torch.dtype) -> bool:
     parts = (slice(64), slice(None))  # nearly every tensor that has trained differs at its start
     return any(
         all(torch.equal(x[p].cpu(), old[p].to(dtype).to(x.dtype)) for p in parts)
-        for dtype in (old.dtype, loaded_as)
+        for dtype in {old.dtype, loaded_as}
     )
 
 

@@ -118,12 +118,12 @@ def evaluation(log: Path) -> list[str]:
 
 def usage(net: Any, is_adapter: bool) -> list[str]:
     generates = net.can_generate()
-    task = "CausalLM" if generates else "SequenceClassification"
-    if generates and has_tower(net):
-        task, size = "ImageTextToText", len(net.get_input_embeddings().weight)
+    if generates and is_adapter and has_tower(net):
+        size = len(net.get_input_embeddings().weight)
         resize = f"base.resize_token_embeddings({size})\n" if size != net.origin.vocabulary else ""
-        if is_adapter:
-            return [WITH_TOWER.format(resize=resize)]
+        return [WITH_TOWER.format(resize=resize)]
+    language = "ImageTextToText" if has_tower(net) else "CausalLM"
+    task = language if generates else "SequenceClassification"
     auto = f"AutoPeftModelFor{task}" if is_adapter else f"AutoModelFor{task}"
     labels = ", num_labels=1, ignore_mismatched_sizes=True" if is_adapter and not generates else ""
     return [
