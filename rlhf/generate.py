@@ -1,19 +1,18 @@
 """Sampling, one token at a time. It ignores the checkpoint's own generation settings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf import UserError
+from rlhf import UserError, noise
 from rlhf.attention import to_device
 from rlhf.model import Policy
-from rlhf.text import answer_text, may_end_a_stop
+from rlhf.text import answer_text, stop_filter
 
 Prediction = tuple[Tensor, Tensor]  # the next token's logits [B, V], and the hidden states [B, H]
 Steer = Callable[[Tensor, Tensor], Tensor]  # (logits, hidden) → logits
@@ -57,16 +56,15 @@ def next_token_probs(logits: Tensor, temperature: float, top_k: int, top_p: floa
     return probs
 
 
-def draw(probs: Tensor, rngs: list[np.random.RandomState]) -> Tensor:
-    """One token for each row, from that row's own random numbers.
+def draw(probs: Tensor, counters: list[int]) -> Tensor:
+    """One token for each row, from the random numbers at that row's counter.
 
     With exponential noise e, argmax(p / e) is a sample of p that rounding seldom changes. Drawing
     one of √V blocks, and then a token in it, needs 2√V random numbers instead of V.
     """
     side = math.isqrt(probs.shape[1] - 1) + 1
     blocks = F.pad(probs, (0, side * side - probs.shape[1])).view(-1, side, side)
-    noise = np.stack([rng.standard_exponential((2, side)) for rng in rngs])
-    e = to_device(noise, probs.device, torch.float32)
+    e = noise.exponential(to_device(counters, probs.device), 2 * side).view(-1, 2, side)
     block = (blocks.sum(-1) / e[:, 0]).argmax(-1)
     within = blocks[torch.arange(len(blocks), device=probs.device), block]
     return block * side + (within / e[:, 1]).argmax(-1)
@@ -77,7 +75,7 @@ class Job:
     """One sequence that is being sampled."""
 
     prompt: list[int]
-    rng: np.random.RandomState
+    counters: Iterator[int]
     sampling: Sampling
     tokenizer: Any
     on_text: Callable[[str], None] | None
@@ -103,7 +101,7 @@ class Job:
         completion.logp.append(logp)
         completion.ended = token in sampling.end_ids
         stops = sampling.stop_sequences
-        may_stop = stops and may_end_a_stop(self.tokenizer, self.prompt + completion.ids, stops)
+        may_stop = stops and stop_filter(self.tokenizer, *stops)(token)
         if may_stop or self.on_text or not self.room:  # otherwise the text is not needed yet
             written = [token for token in completion.ids if token not in sampling.end_ids]
             completion.text, stopped = answer_text(self.tokenizer, self.prompt, written, stops)
@@ -129,14 +127,14 @@ def choose(prediction: Prediction, jobs: list[Job], steer: Steer | None) -> Draw
         logits = steer(logits, hidden)
     sampling = jobs[0].sampling
     probs = next_token_probs(logits, sampling.temperature, sampling.top_k, sampling.top_p)
-    tokens = draw(probs, [job.rng for job in jobs])
+    tokens = draw(probs, [next(job.counters) for job in jobs])
     # A draw from NaNs may lie beyond the vocabulary.
     logp = probs.gather(1, tokens.clamp(max=probs.shape[1] - 1)[:, None]).squeeze(1).log()
     finite = logits.amax(-1).isfinite()  # raising here would need a GPU sync
     return Draw(tokens.where(finite, NO_TOKEN), logp)
 
 
-def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int) -> None:
+def decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int | None) -> None:
     """Sample until all jobs end. With no KV cache, each token takes a full forward pass."""
     while active := [job for job in jobs if job.room][:batch_size]:
         with policy.autocast():
@@ -155,13 +153,13 @@ def generate(
     sampling: Sampling,
     steer: Steer | None = None,
     on_text: Callable[[str], None] | None = None,  # called with the text so far, for streaming
-    batch_size: int | None = None,  # sequences decoded at a time; by default, all
+    batch_size: int | None = None,  # sequences decoded at a time. Default: to suit the device
     on_done: Callable[[], Any] | None = None,  # called as each sample ends, for a progress bar
 ) -> list[Completion]:
     """A completion of each prompt. A loaded policy gives the same ones faster, with a KV cache."""
     jobs = [
-        Job(prompt, np.random.RandomState(seed), sampling, tokenizer, on_text, on_done)
+        Job(prompt, noise.counters(seed), sampling, tokenizer, on_text, on_done)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
-    (policy.fast_decode or decode)(policy, jobs, steer, batch_size or len(jobs))
+    (policy.fast_decode or decode)(policy, jobs, steer, batch_size or None)
     return [job.completion for job in jobs]

@@ -1,5 +1,7 @@
 """From sampled tokens to text. No algorithm depends on how this is done."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from rlhf.attention import common_prefix
@@ -27,10 +29,20 @@ def trim_at_stop(text: str, stops: list[str]) -> str:
     return text[: min(found)].rstrip() if found else text
 
 
-def may_end_a_stop(tokenizer: Any, ids: list[int], stops: list[str]) -> bool:
-    """A quick test of the last token, to avoid decoding the whole answer at every step."""
-    piece = added_text(tokenizer, ids[:-1], ids[-1:], special=True)
-    return any(stop[-1] in piece for stop in stops)
+@functools.lru_cache(maxsize=4)
+def stop_filter(tokenizer: Any, *stops: str) -> Callable[[int], bool]:
+    """Whether a token could complete a stop string. After any other, nothing need be decoded."""
+    ends = tuple(stop[i:] for stop in stops for i in range(len(stop)))
+    has_wide_character = not "".join(stops).isascii()
+
+    @functools.cache
+    def may_complete(token: int) -> bool:
+        if BROKEN in (alone := tokenizer.decode([token])):
+            return has_wide_character or any(stop[-1] in alone for stop in stops)
+        piece = added_text(tokenizer, [token], [token], special=True)  # with any leading space
+        return any(x.startswith(ends) or stop in x for x in (piece, alone) for stop in stops)
+
+    return may_complete
 
 
 def answer_text(

@@ -5,11 +5,15 @@ log still holds the losses that a resumed run must reach. `format-2` is the same
 model and data; its critic run had two ranks and sharded optimizers.
 """
 
+import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 
+from rlhf import noise
 from rlhf.flags.groups import ModelFlags
 from rlhf.kl import FixedKLController
 from rlhf.merge import __main__ as merge
@@ -43,9 +47,27 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy", dirs_exist_ok=True))
 
 
+@pytest.fixture
+def old_randomness(monkeypatch):
+    """A resumed run need not repeat its release's draws, but its losses depend on them."""
+    streams = []
+
+    def counters(seed):
+        streams.append(np.random.RandomState(seed))
+        return itertools.repeat(len(streams) - 1)
+
+    def exponential(first, count):
+        return torch.tensor(
+            np.stack([streams[i].standard_exponential(count) for i in first])
+        ).float()
+
+    monkeypatch.setattr(noise, "counters", counters)
+    monkeypatch.setattr(noise, "exponential", exponential)
+
+
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("bare", [False, True], ids=["its command", "only --resume"])
-def test_a_checkpoint_resumes(name, bare, capsys):
+def test_a_checkpoint_resumes(name, bare, capsys, old_randomness):
     want, (script, words) = running.steps(name), command(name, resume=True)
     running.call(script, ["--output_dir", name, "--resume"] if bare else words)
     assert f"resuming from {name}/checkpoint-2" in capsys.readouterr().out
