@@ -77,7 +77,7 @@ class Args(RolloutFlags):
     adap_kl_ctrl: bool | None = flag(
         None, "adapt κ. Default: true with a reward model, unless --init_kl_coef is given"
     )
-    kl_target: float = flag(6.0, "the KL from π_ref that κ aims at, in nats per answer", above=0)
+    kl_target: float = flag(3.0, "the KL from π_ref that κ aims at, in nats per answer", above=0)
     kl_horizon: float = flag(None, "rollouts over which κ adapts. Default: two steps'", above=0)
     standardize_rewards: bool = flag(True, "standardise the scores", in_old_runs=False)
     reward_baseline: float = flag(0.0, "subtracted from the scores if they are not standardised")

@@ -40,6 +40,23 @@ class AdaptiveKLController:
         self.coef = max(self.coef, self.floor)
 
 
+@dataclass
+class DampedKLController(AdaptiveKLController):
+    """Also scales the coefficient by KL / target, as in PI control (Stooke et al. 2020).
+
+    Ziegler's rule only sums past errors. If the policy follows the coefficient with a lag, as
+    GRPO's does with one update a step, the KL then swings around its target.
+    """
+
+    ratio: float = 0.5  # the last KL / target, within bounds
+
+    def update(self, kl: float, batch_size: int) -> None:
+        self.coef /= self.ratio
+        super().update(kl, batch_size)
+        self.ratio = min(max(kl / self.target, 0.5), 4.0)
+        self.coef *= self.ratio
+
+
 def moved_too_far(policy_kl: float, target_kl: float) -> bool:
     """TRL's early stopping rule. `policy_kl` is the mean over tokens of log π_old − log π."""
     return policy_kl > 1.5 * target_kl

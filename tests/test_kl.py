@@ -2,7 +2,13 @@ import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 
-from rlhf.kl import AdaptiveKLController, FixedKLController, exact_kl, moved_too_far
+from rlhf.kl import (
+    AdaptiveKLController,
+    DampedKLController,
+    FixedKLController,
+    exact_kl,
+    moved_too_far,
+)
 from rlhf.rollout import rollout_stats
 from tests import golden
 
@@ -35,6 +41,21 @@ def test_the_coefficient_stays_positive_with_a_batch_far_over_the_horizon():
     controller = AdaptiveKLController(0.2, 6, 10)
     controller.update(0.0, 64)
     assert controller.coef == 0.1
+
+
+def test_damping_stops_the_swings_of_a_policy_that_lags():
+    def late_error(controller):
+        """A model of Adam with momentum on a reward of √KL, less the penalty."""
+        distance, velocity, errors = 0.0, 0.0, []
+        for _ in range(200):
+            velocity = 0.9 * velocity + 0.1 * (1 - 2 * controller.coef * distance)
+            distance += 0.2 * velocity
+            controller.update(distance**2, 64)
+            errors.append(abs(distance**2 / controller.target - 1))
+        return max(errors[-30:])
+
+    plain, damped = (kind(0.2, 3, 256) for kind in (AdaptiveKLController, DampedKLController))
+    assert late_error(damped) < 0.2 and late_error(plain) > 0.5
 
 
 @pytest.mark.parametrize("seed", range(4))
