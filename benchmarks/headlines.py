@@ -1,136 +1,198 @@
-"""Measure reward models and policies on Upworthy's headlines. docs/headlines.md trains them.
+"""From human feedback to a reward model to a better policy, on Upworthy's headline tests.
 
-The scores and the KL come from plain transformers, and the samples from sample.py.
+    python -m benchmarks.headlines [--data FILE] [--seeds 0 1 2] [--only ppo grpo]
+
+Finished models and measurements are kept under --work, so a second call only adds what is missing.
+The tables and the picture show all that is there. docs/headlines.md explains them.
 """
 
-import itertools
+import json
+import random
 import statistics
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from io import StringIO
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers as hf
-from torch import Tensor
-
-import sample
 from benchmarks import common
-from rlhf.run import Sample
+from benchmarks import headline_ranking as rank
+from benchmarks.headline_ranking import Row
+from benchmarks.headline_writing import gains, writing
+from recipes import headlines as recipe
 
-Row = dict[str, Any]
-Scorer = Callable[[list[str]], list[float]]
-TEMPERATURE, NEW_TOKENS = 0.8, 64
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-def scorer(folder: Path) -> Scorer:
-    """For a reward model that was trained with --reward_input completion."""
-    pipeline = hf.pipeline("text-classification", str(folder), function_to_apply="none")
-    return lambda texts: [x["score"] for x in pipeline(texts, batch_size=16)]
-
-
-def mean_and_error(values: list[float], scale: float = 1) -> str:
-    error = statistics.stdev(values) / len(values) ** 0.5
-    return f"{scale * statistics.fmean(values):.2f} ± {scale * error:.2f}"
-
-
-def ranking(score: Scorer, rated: list[Row], pairs: list[Row]) -> list[str]:
-    """Percentages: the accuracy on the pairs, and the extra clicks of each group's top headline."""
-    texts = sorted({row["completion"] for row in rated})
-    scores = dict(zip(texts, score(texts), strict=True))
-    margins = [scores[pair["chosen"]] - scores[pair["rejected"]] for pair in pairs]
-    accuracy = statistics.fmean((x > 0) + (x == 0) / 2 for x in margins)
-    groups = defaultdict(list)
-    for row in rated:
-        groups[row["group"]].append(row)
-    tops = [max(group, key=lambda row: scores[row["completion"]]) for group in groups.values()]
-    return [f"{100 * accuracy:.1f}", mean_and_error([row["reward"] for row in tops], 100)]
+JUDGE = "distilbert/distilbert-base-uncased"
+STORIES = 200  # to write a headline for. Each seed draws its own.
+# Each method's script, rows and flags. The flags of the first five only shorten the run.
+POLICIES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "ppo": ("train_ppo", "stories", {"max_steps": 30}),
+    "grpo": ("examples.train_grpo", "stories", {"max_steps": 20}),
+    "orpo": ("train_orpo", "pairs", {"max_steps": 120}),
+    "dpo": ("examples.train_dpo", "pairs", {"max_steps": 120}),
+    "ilql": ("train_ilql", "rated", {"num_train_epochs": 1}),
+    "ppo_no_kl": ("train_ppo", "stories", {"max_steps": 15, "init_kl_coef": 0}),
+}
+BEST_OF = {"sft": 1, "best_of_4": 4}
+BASELINES = ["longer", "linear", "ab_test", "judge"]
+RANKERS = [*BASELINES, "reward", "orpo", "dpo", "ilql"]
+METHODS = list(dict.fromkeys([*RANKERS, *BEST_OF, *POLICIES]))
 
 
-def variety(texts: list[str]) -> float:
-    """The fraction of all word pairs that are distinct."""
-    pairs = [pair for text in texts for pair in itertools.pairwise(text.lower().split())]
-    return len(set(pairs)) / len(pairs)
+@dataclass
+class Study:
+    folder: Path
+    split: str
+    seed: int
+
+    def rows(self, kind: str, split: str = "") -> list[Row]:
+        return common.read_log(self.folder / "data", f"{kind}-{split or self.split}")
+
+    def train(self, name: str, script: str, kind: str, **flags: Any) -> Path:
+        flags |= {
+            "train_file": self.folder / f"data/{kind}-train.jsonl",
+            "validation_file": self.folder / f"data/{kind}-tune.jsonl",
+            "max_eval_samples": 16,  # the measurements come later
+        }
+        return common.train_once(script, self.folder / name, **flags)
+
+    def model(self, method: str) -> Path:
+        """The SFT model and the judge are trained once, and the others once for each seed."""
+        name, headline_only = f"{method}-{self.seed}", {"reward_input": "completion"}
+        if method == "judge":
+            return self.train(
+                method, "train_reward", "pairs", model_name_or_path=JUDGE, **headline_only
+            )
+        flags: dict[str, Any] = {"model_name_or_path": common.DISTILGPT2}
+        if method in BEST_OF:
+            return self.train("sft", "train_sft", "stories", num_train_epochs=1, **flags)
+        flags["seed"] = self.seed
+        if method == "reward":
+            flags["model_name_or_path"] = common.SMOL
+            return self.train(name, "train_reward", "pairs", **flags | headline_only)
+        script, kind, own = POLICIES[method]
+        flags["model_name_or_path"] = self.model("sft")
+        if kind == "stories":
+            flags["reward_model_name_or_path"] = self.model("reward")
+        return self.train(name, script, kind, **flags | own)
+
+    def ranking(self, method: str) -> Row:
+        rated = self.rows("rated")
+        texts = [row["completion"] for row in rated]
+        if method == "ab_test":
+            return rank.ab_test(rated)
+        if method == "longer":
+            scores = [float(len(text)) for text in texts]
+        elif method == "linear":
+            scores = rank.linear_scores(self.rows("pairs", "train"), texts)
+        elif method in POLICIES:
+            scores = rank.policy_scores(method, self.model(method), self.model("sft"), rated)
+        else:
+            scores = rank.classifier_scores(self.model(method), texts)
+        return rank.ranking(scores, rated, self.rows("pairs"))
+
+    def writing(self, method: str) -> Row:
+        stories = self.rows("stories")
+        stories = random.Random(self.seed).sample(stories, min(STORIES, len(stories)))
+        file = common.write_rows(self.folder / f"prompts-{self.split}-{self.seed}.jsonl", stories)
+        policy, start, reward, judge = map(self.model, (method, "sft", "reward", "judge"))
+        flags: dict[str, Any] = {"seed": self.seed}
+        if BEST_OF.get(method, 1) > 1:
+            flags |= {"best_of": BEST_OF[method], "reward_model_name_or_path": str(reward)}
+        return writing(policy, start, reward, judge, file, **flags)
+
+    def keep(self, measure: Callable[[str], Row], method: str) -> None:
+        path = self.folder / self.split / f"{measure.__name__}-{method}-{self.seed}.json"
+        if not path.exists():
+            common.write_rows(path, [measure(method)])
+
+    def measure(self, method: str) -> None:
+        if method in RANKERS and (self.seed == 0 or method not in BASELINES):
+            self.keep(self.ranking, method)
+        if method in BEST_OF or method in POLICIES:
+            self.keep(self.writing, "sft")
+            self.keep(self.writing, method)
 
 
-@torch.no_grad()
-def on_topic(stories: list[str], headlines: list[str]) -> float:
-    """How often a headline is nearer to its own story than to another. Chance is 0.5."""
-    tokenizer = hf.AutoTokenizer.from_pretrained(EMBEDDER)
-    net = hf.AutoModel.from_pretrained(EMBEDDER)
-
-    def embed(texts: list[str]) -> Tensor:
-        inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-        states = net(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
-        return torch.nn.functional.normalize(states.sum(1))
-
-    similarity, n = embed(headlines) @ embed(stories).T, len(stories)
-    return (similarity.diagonal()[:, None] > similarity).sum().item() / (n * (n - 1))
+def kept(folder: Path, measure: str, method: str) -> dict[str, Row]:
+    """By seed."""
+    paths = sorted(folder.glob(f"{measure}-{method}-*.json"))
+    return {path.stem.rpartition("-")[2]: json.loads(path.read_bytes()) for path in paths}
 
 
-@torch.no_grad()
-def kl_from(start: Any, samples: list[Sample]) -> float:
-    log_ratios = []
-    for x in samples:
-        ids, n = torch.tensor([x.prompt.ids + x.completion.ids]), len(x.completion.ids)
-        logits = start(ids[:, :-1], logits_to_keep=n).logits[0] / TEMPERATURE
-        start_logp = logits.log_softmax(1).gather(1, ids[0, -n:, None]).sum().item()
-        log_ratios.append(sum(x.completion.logp) - start_logp)
-    return statistics.fmean(log_ratios)
+def by_seed(values: list[float], form: str) -> str:
+    each = f" ({', '.join(format(x, form) for x in values)})" if len(values) > 1 else ""
+    return format(statistics.fmean(values), form) + each if values else ""
 
 
-def writing(args: Any, stories: list[Row]) -> None:
-    start = hf.AutoModelForCausalLM.from_pretrained(args.policies[0])
-    reward, judge = scorer(args.reward), scorer(args.judge)
-    prompts = common.write_rows(args.work / "headline-prompts.jsonl", stories)
-    ledes = [row["prompt"].removeprefix("Story: ").removesuffix("\nHeadline:") for row in stories]
-    flags: Any = {"prompts_file": str(prompts), "temperature": TEMPERATURE}
-    table, first = [], list[float]()
-    for folder in args.policies:
-        with redirect_stdout(StringIO()):
-            model = {"model_name_or_path": str(folder), "max_new_tokens": NEW_TOKENS}
-            samples = sample.main(sample.Args(**model | flags))
-        texts = [x.completion.text for x in samples]
-        verdicts = judge(texts)
-        first = first or verdicts
-        gains = [new - old for new, old in zip(verdicts, first, strict=True)]
-        table.append(
-            [
-                folder.name,
-                statistics.fmean(reward(texts)),
-                mean_and_error(gains, 1 / statistics.stdev(first)),
-                kl_from(start, samples),
-                statistics.fmean(x.completion.ended for x in samples),
-                variety(texts),
-                on_topic(ledes, texts),
-            ]
-        )
-        print(folder.name, *texts[:8], sep="\n   ")
-    header = ["model", "learned reward", "judge's gain, in the first model's standard deviations"]
-    common.table([*header, "KL", "ended", "variety", "on topic"], table)
+def ranking_table(folder: Path) -> None:
+    common.table(["ranked by", "accuracy", "loss", "extra clicks", "its standard error"], [])
+    forms = {"accuracy": ".1%", "loss": ".3f", "clicks": "+.1%", "error": ".1%"}
+    for method in RANKERS:
+        if results := kept(folder, "ranking", method).values():
+            columns = ([x[name] for x in results if name in x] for name in forms)
+            common.row([method, *map(by_seed, columns, forms.values())])
+
+
+def writing_points(folder: Path) -> dict[str, list[Row]]:
+    """For each method and seed: its measures, and its gains over the SFT model."""
+    starts, points = kept(folder, "writing", "sft"), dict[str, list[Row]]()
+    for method in [*BEST_OF, *POLICIES]:
+        for seed, result in kept(folder, "writing", method).items():
+            start = starts[seed]
+            judged = gains(result, start, "verdicts")
+            result["reward"] = statistics.fmean(gains(result, start, "rewards"))
+            result |= {"judge": statistics.fmean(judged), "error": rank.standard_error(judged)}
+            result["variety kept"] = result["variety"] / start["variety"]
+            result["topic change"] = result["on topic"] - start["on topic"]
+            points.setdefault(method, []).append(result)
+    return points
+
+
+def writing_table(points: dict[str, list[Row]]) -> None:
+    forms = {"reward": "+.2f", "judge": "+.2f", "error": ".2f", "kl": ".1f", "ended": ".0%"}
+    forms |= {"variety": ".2f", "variety kept": ".0%", "on topic": ".2f", "topic change": "+.3f"}
+    common.table(["policy", *forms], [])
+    for method, results in points.items():
+        columns = ([x[name] for x in results] for name in forms)
+        common.row([method, *map(by_seed, columns, forms.values())])
+    for method, results in points.items():
+        print(f"\n{method}", *results[0]["texts"][:5], sep="\n   ")
+
+
+def draw(points: dict[str, list[Row]], path: Path) -> None:
+    figure, axes = common.figure(3)
+    panels = {
+        "reward": "gain under the reward model, in σ",
+        "judge": "gain under the judge, in σ",
+        "variety kept": "variety, as a fraction of SFT's",
+    }
+    for axis, (name, title) in zip(axes, panels.items(), strict=True):
+        for (method, results), marker in zip(points.items(), "*sooDD^x", strict=False):
+            kls, values = ([x[key] for x in results] for key in ("kl", name))
+            axis.scatter(kls, values, label=method, marker=marker)
+        axis.set_xscale("symlog", linthresh=1)
+        axis.set(title=title, xlabel="KL from the SFT model, nats per headline")
+        axis.xaxis.set_major_formatter("{x:g}")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = common.options(__doc__)
-    parser.add_argument("policies", nargs="*", type=Path, help="the SFT model first")
-    parser.add_argument("--data", type=Path, default=Path("outputs/headlines"))
-    parser.add_argument("--reward", type=Path, default=Path("outputs/reward"))
-    parser.add_argument("--judge", type=Path, default=Path("outputs/judge"))
+    parser.add_argument("--data", type=Path, help="a local copy. Default: download the CSV")
     parser.add_argument("--split", choices=["tune", "test"], default="test")
-    parser.add_argument("--stories", type=int, default=300, help="to write a headline for")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0])
+    parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
     args = parser.parse_args()
-    rated, pairs, stories = (
-        common.read_log(args.data, f"{kind}-{args.split}") for kind in ("rated", "pairs", "stories")
-    )
-    scorers: dict[str, Scorer] = {"the longer headline": lambda texts: list(map(len, texts))}
-    scorers |= {folder.name: scorer(folder) for folder in (args.reward, args.judge)}
-    table = [[name, *ranking(score, rated, pairs)] for name, score in scorers.items()]
-    common.table(["ranked by", "accuracy, %", "extra clicks, %"], table)
-    if args.policies:
-        writing(args, stories[: args.stories])
+    folder = args.work / "headlines"
+    if not (folder / "data/stories-test.jsonl").exists():
+        recipe.prepare(args.data, folder / "data")
+    for seed in args.seeds:
+        for method in args.only:
+            Study(folder, args.split, seed).measure(method)
+    ranking_table(folder / args.split)
+    if points := writing_points(folder / args.split):
+        writing_table(points)
+        draw(points, folder / f"{args.split}.png")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,12 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from benchmarks import common, gpu_check, gpu_speed, headlines, launches, learn_walks
+from benchmarks import common, gpu_check, gpu_speed, launches, learn_walks
+from benchmarks.headline_ranking import ab_test, linear_scores, ranking
+from benchmarks.headline_writing import variety
 from tests import running
 from tests.running import ROOT, SCRIPTS
 
@@ -77,8 +80,25 @@ def test_gpu_speed_runs_on_the_cpu(monkeypatch, capsys):
 
 def test_the_measures_of_headlines():
     clicks = {"a": ("x", -0.5), "bbb": ("x", 0.5), "cc": ("y", 0.1), "dddd": ("y", -0.1)}
-    rated = [{"completion": text, "group": g, "reward": r} for text, (g, r) in clicks.items()]
-    pairs = [{"chosen": a, "rejected": b} for a, b in (("bbb", "a"), ("cc", "dddd"), ("a", "a"))]
-    by_length = headlines.ranking(lambda texts: list(map(len, texts)), rated, pairs)
-    assert by_length == ["50.0", "20.00 ± 30.00"]
-    assert headlines.variety(["She said she said", "she left"]) == 3 / 4
+    rated = [
+        {"prompt": "p", "completion": text, "group": group, "reward": reward}
+        for text, (group, reward) in clicks.items()
+    ]
+    sides = (("bbb", "a"), ("cc", "dddd"), ("a", "a"))
+    pairs = [{"prompt": "p", "chosen": a, "rejected": b} for a, b in sides]
+    by_length = ranking([1, 3, 2, 4], rated, pairs)
+    assert [by_length[x] for x in ("accuracy", "clicks", "error")] == pytest.approx([0.5, 0.2, 0.3])
+    a, bbb, cc, dddd = linear_scores(pairs, list(clicks))
+    assert bbb > a and cc > dddd
+    assert variety(["She said she said", "she left"]) == 3 / 4
+
+
+@pytest.mark.parametrize("rates, gain", [((0.01, 0.01), 0), ((0.01, 0.03), 0.5)])
+def test_the_ab_baseline_is_not_scored_on_the_readers_who_chose_its_winner(rates, gain):
+    rng = np.random.RandomState(0)
+    rated = [
+        {"group": group, "impressions": 4000, "clicks": rng.binomial(4000, rate)}
+        for group in range(500)
+        for rate in rates
+    ]
+    assert ab_test(rated)["clicks"] == pytest.approx(gain, abs=0.025)
