@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch import Tensor
 from rlhf.logprobs import choose_tiling, tile_forward
 
 Step = Callable[[], tuple[Tensor, ...]]
-latest: dict[int, Any] = {}  # each device's last graph, whose memory the next one takes over
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -34,6 +32,21 @@ def side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # kept, as cuBLAS holds a workspace for every new stream
 
 
+@functools.cache
+def pool_owner(device: int) -> torch.cuda.CUDAGraph:
+    """A small graph that lives for ever, so that all others can share its memory pool.
+
+    No other graph may outlive its decoder: destroying one frees the cuBLAS workspace of its
+    stream, even if a newer graph uses that (pytorch/pytorch#193402).
+    """
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side_stream(device)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=torch.device("cuda", device))
+        graph.capture_end()
+    return graph
+
+
 def capture(step: Step) -> Step:
     """`step`, replayed from a graph. It must be safe to run twice on the same inputs."""
     device, graph = torch.cuda.current_device(), torch.cuda.CUDAGraph()
@@ -49,14 +62,12 @@ def capture(step: Step) -> Step:
             torch.cuda.set_sync_debug_mode(mode)
         # Not `torch.cuda.graph`, which empties the allocator's cache, nor the global error mode,
         # which would also fail on what nccl's threads do meanwhile.
-        pool = latest[device].pool() if device in latest else None
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        graph.capture_begin(pool_owner(device).pool(), capture_error_mode="thread_local")
         try:
             outputs = step()
         finally:
             graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
-    latest[device] = graph
 
     def replay() -> tuple[Tensor, ...]:
         graph.replay()

@@ -109,6 +109,7 @@ def read_net(
             dtype="auto",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # the hub's need a connection, and may have no backward
             **options | source.common,
         )
     # A saved adapter must name these.
