@@ -159,7 +159,7 @@ def write_completions(
     args: Args, prompts: list[Prompt], complete: Callable[..., list[Sample]]
 ) -> list[Sample]:
     # Several batches at a time, so that a waiting prompt can take a finished sample's slot.
-    size = math.ceil(8 * args.sampling_batch_size / (args.best_of * args.num_samples))
+    size = math.ceil((8 * args.sampling_batch_size or 1024) / (args.best_of * args.num_samples))
     if path := args.output_file:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     samples: list[Sample] = []

@@ -118,12 +118,32 @@ class Packing:
         index = to_device(np.concatenate(keys), self.device)
         return index, [end - begin for begin, end in runs], [len(x) for x in keys], masks
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0
+    ) -> Tensor:
         """q [T, heads, D], and k and v [T, kv heads, D] → [T, heads, D]"""
+        if self.exceeds(window):
+            return self.sliding(q, k, v, scale, window)
         index, n_queries, n_keys, masks = self.layout
         keys, values = (x.index_select(0, index).split(n_keys) for x in (k, v))
         runs = zip(q.split(n_queries), keys, values, masks, strict=True)
         return torch.cat([masked_attention(*run, scale) for run in runs])
+
+    def exceeds(self, window: int) -> bool:
+        """Whether a layer's sliding window, if it has one, hides any token."""
+        return 0 < window < max(map(sum, self.spans))
+
+    def sliding(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+        """Each token sees only the last `window` tokens of its sequence, itself included."""
+        outputs = []
+        for (shared, own), end, places in zip(self.spans, self.ends, self.places, strict=True):
+            if own:
+                positions = torch.arange(shared + own, device=self.device)
+                distance = positions[shared:, None] - positions
+                mask = torch.where((distance >= 0) & (distance < window), 0, -torch.inf)
+                keys, values = (x.index_select(0, to_device(places, self.device)) for x in (k, v))
+                outputs.append(masked_attention(q[end - own : end], keys, values, mask, scale))
+        return torch.cat(outputs)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:

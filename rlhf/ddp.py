@@ -72,9 +72,9 @@ class Metrics:
 
 
 def split(examples: list[Example], max_tokens: int) -> list[list[Example]]:
-    """This rank's examples, in parts of at most `max_tokens` tokens including padding."""
+    """The examples, in parts of at most `max_tokens` tokens including padding."""
     parts: list[list[Example]] = [[]]
-    for example in examples[rank() :: world_size()]:
+    for example in examples:
         lengths = [len(s.ids) for e in [*parts[-1], example] for s in e.sequences]
         if parts[-1] and len(lengths) * max(lengths) > max_tokens:
             parts.append([])
@@ -85,15 +85,17 @@ def split(examples: list[Example], max_tokens: int) -> list[list[Example]]:
 def micro_batches(
     model: Backbone, examples: list[Example], max_tokens: int, include_prompt: bool = False
 ) -> list[Any]:
-    """This rank's examples, as batches of at most `max_tokens` each.
+    """This rank's examples, as batches of at most `max_tokens` each. 0: the model's own budget.
 
     A longer example gets a batch of its own. A rank with no examples gets one empty batch, so that
     it takes part in the backward pass.
     """
+    max_tokens = max_tokens or model.token_budget
     if model.split:  # a loaded model has a version that balances the ranks' loads
-        parts = model.split(examples, max_tokens, model.can_pack(examples), model.can_share)
+        layout = (model.can_pack(examples), model.can_share, include_prompt)
+        parts = model.split(examples, max_tokens, *layout)
     else:
-        parts = split(examples, max_tokens)
+        parts = split(examples[rank() :: world_size()], max_tokens)
     return [model.collate(part, include_prompt) for part in parts]
 
 

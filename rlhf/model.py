@@ -40,7 +40,8 @@ class Backbone(nn.Module):
         self.dtype = dtype  # the compute dtype; trained weights stay in fp32
         # These are the plain forms. `load_policy` replaces them after testing the model.
         self.packed = False  # whether sequences are packed into one row, or padded
-        self.window = math.inf  # longer sequences are padded, because of a sliding window
+        self.window = math.inf  # longer sequences are padded, as for chunked attention
+        self.token_budget = 4096  # of a micro-batch, by default
         self.packing: Callable[..., Any] = Packing
         self.split: Callable[..., list[list[Example]]] | None = None  # replaces `ddp.split`
         self.outputs_at: Callable[..., list[Tensor]] = outputs_at

@@ -11,7 +11,7 @@ from rlhf.fast.gpu_packing import DevicePacking
 
 
 def compare_with_each_sequence_alone(
-    seed, longest, form=Packing.attend, dtype=torch.float32, device="cpu", most=3
+    seed, longest, form=Packing.attend, dtype=torch.float32, device="cpu", most=3, window=0
 ):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -37,11 +37,13 @@ def compare_with_each_sequence_alone(
         DevicePacking(batch.packing.spans, table.device),
         [None] * (form.__name__ == "attend"),
     )
-    got = form(packing, *layer, *qkv(batch.input_ids[0], batch.position_ids[0], dtype), 0.3)
+    got = form(packing, *layer, *qkv(batch.input_ids[0], batch.position_ids[0], dtype), 0.3, window)
     got, want = got[batch.rows].float(), []
     for s in (sequence for example in examples for sequence in example.sequences):
         q, k, v = (x.transpose(0, 1) for x in qkv(s.ids, range(len(s.ids)), torch.float32))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+        mask = torch.ones(len(s.ids), len(s.ids), dtype=torch.bool, device=device).tril()
+        mask = mask.triu(1 - window) if window else mask
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
         want.append(out.transpose(0, 1)[:-1][s.is_answer[1:]])
     want, upstream = torch.cat(want), torch.randn_like(got)
     grads = [torch.autograd.grad(out, table, upstream)[0] for out in (got, want)]
@@ -61,6 +63,13 @@ def test_runs_padded_to_one_width_match_each_sequence_alone(seed, longest, most)
     compare_with_each_sequence_alone(seed, longest, DevicePacking.attend, most=most)
 
 
+@pytest.mark.parametrize("form", [Packing.attend, DevicePacking.attend])
+@pytest.mark.parametrize("window", [1, 7, 500])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sliding_window_counts_positions_within_a_sequence(seed, window, form):
+    compare_with_each_sequence_alone(seed, 30, form, window=window)
+
+
 def test_one_long_example_does_not_make_every_short_one_as_wide():
     examples = [Example([Sequence.join([1] * n, [2])]) for n in [1000] + [10] * 100]
     cpu = torch.device("cpu")
@@ -72,14 +81,17 @@ def test_bf16():
     compare_with_each_sequence_alone(0, 30, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("window", [0, 4])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_layout_given_to_flash_attention(seed, monkeypatch):
+def test_the_layout_given_to_flash_attention(seed, window, monkeypatch):
     def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
         """Flash attention's contract: a causal window aligned at the bottom right."""
-        assert window_size == (-1, 0) and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+        left, right = window_size
+        assert right == 0 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         outputs = []
         for (a, b), (c, d) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
             mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(int((d - c) - (b - a)))
+            mask = mask.triu(int((d - c) - (b - a)) - left) if left >= 0 else mask
             parts = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
             outputs.append(
                 F.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=enable_gqa)
@@ -87,7 +99,7 @@ def test_the_layout_given_to_flash_attention(seed, monkeypatch):
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
-    compare_with_each_sequence_alone(seed, 9, DevicePacking.flash)
+    compare_with_each_sequence_alone(seed, 9, DevicePacking.flash, window=window)
 
 
 def test_a_shared_prompt_runs_once_and_nothing_is_padded():

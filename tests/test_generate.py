@@ -10,9 +10,11 @@ from tokenizers import Tokenizer, models
 from tokenizers import decoders as text_decoders
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf import noise
 from rlhf.fast import decoders, probes
 from rlhf.fast.decoders import PackedDecoder, PaddedDecoder
-from rlhf.fast.layers import cache_bytes, decoding_weights
+from rlhf.fast.layers import decoding_weights
+from rlhf.fast.memory import cache_bytes
 from rlhf.fast.scheduler import cached_decode
 from rlhf.generate import (
     Completion,
@@ -27,7 +29,7 @@ from rlhf.lora import LoRA, is_linear
 from rlhf.messages import UserError
 from rlhf.model import Policy
 from rlhf.run.rollout_log import token_pieces
-from rlhf.text import added_text, trim_at_stop
+from rlhf.text import added_text, stop_filter, trim_at_stop
 from tests import golden, tiny
 from tests.run.test_rollouts import with_byte_fallback
 from tests.test_model import PADDED, policy_from
@@ -99,7 +101,7 @@ def test_draws_follow_the_softmax():
         torch.tensor([0.1, 0.2, 0.3, 0.4]),
     )
     probs, n = next_token_probs(logits, 1.0, 0, 1.0)[0], 20_000
-    tokens = draw(probs.expand(n, -1), [np.random.RandomState(0)] * n)
+    tokens = draw(probs.expand(n, -1), [next(noise.counters([i])) for i in range(n)])
     counts, want = torch.bincount(tokens, minlength=5), logits[0].softmax(0)
     assert ((counts / n - want).abs() <= 4 * (want * (1 - want) / n).sqrt()).all()
     log_ratio = (want[:4] / reference).log()
@@ -155,9 +157,51 @@ def test_a_model_that_packs_gets_our_cache(saved, family):
     assert decoder_for(policy_from(saved(family))) is want
 
 
-def test_a_sliding_window_is_respected_beyond_its_length(saved):
-    policy = policy_from(saved("mistral", sliding_window=8), max_length=8)
+@pytest.mark.parametrize("direct", [True, False], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("family", ["mistral", "gemma3"])
+def test_our_cache_serves_beyond_a_sliding_window(tmp_path, family, direct):
+    mixed = {"layer_types": ["sliding_attention", "full_attention"]} if family == "gemma3" else {}
+    folder = tiny.save(tmp_path, family, sliding_window=5, **mixed)
+    policy, net = policy_from(folder), hf.AutoModelForCausalLM.from_pretrained(folder)
+    assert decoder_for(policy, 30) is PackedDecoder
+    decoder, sequences = PackedDecoder(policy, 4, 30), [*PROMPTS, [*PROMPTS[1][:9], 7]]
+    decoder.direct = direct
+    with torch.no_grad():
+        logits, _ = decoder.prefill(sequences)
+        for token in range(40, 48):
+            want = torch.stack([net(torch.tensor([s])).logits[0, -1] for s in sequences])
+            torch.testing.assert_close(logits, want, atol=1e-4, rtol=1e-4)
+            sequences = [[*s, token] for s in sequences]
+            logits, _ = decoder.decode_step(torch.full((4,), token))
+
+
+def test_a_window_that_the_layers_do_not_pass_on_is_left_to_the_model(saved, capsys):
+    policy = policy_from(saved("llama", sliding_window=8))  # Llama ignores this setting
     assert [decoder_for(policy, n) for n in (8, 9)] == [PackedDecoder, PaddedDecoder]
+    assert "past 8 tokens" in capsys.readouterr().err
+
+
+def test_the_noise_is_splitmix64():
+    """The first outputs of the reference implementation, seeded with 0."""
+    got = noise.splitmix64(torch.tensor([1, 2, 3])).numpy().astype(np.uint64).tolist()
+    assert got == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+    e = noise.exponential(torch.tensor([next(noise.counters([i])) for i in range(200)]), 500)
+    quantiles = 1 - e.flatten().sort().values.neg().exp()
+    assert (quantiles - torch.linspace(0, 1, e.numel())).abs().max() < 2 / e.numel() ** 0.5
+    assert next(noise.counters([1, 2])) != next(noise.counters([1, 2, 0]))
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "fallback"])
+def test_no_token_that_completes_a_stop_string_is_filtered_out(kind):
+    made = {"bytes": tiny.tokenizer, "fallback": with_byte_fallback}
+    tokenizer, rng = made.get(kind, lambda: tiny.tokenizer(kind))(), random.Random(0)
+    ids = tokenizer.encode("the dog said: é 猫🙂\n\nHuman: good film", add_special_tokens=False)
+    texts = [added_text(tokenizer, [], ids[:n]) for n in range(len(ids) + 1)]
+    for start in rng.choices(range(len(texts[-1])), k=200):
+        stop = texts[-1][start : start + rng.randint(1, 8)]
+        first = next(n for n, text in enumerate(texts) if stop in text)
+        assert stop_filter(tokenizer, stop)(ids[first - 1]), stop
+    assert sum(map(stop_filter(tokenizer, "\n\nHuman:"), range(len(tokenizer)))) < 9
 
 
 UNUSUAL = {
@@ -322,7 +366,7 @@ def test_weights_are_copied_only_if_they_fit_beside_the_cache(saved, monkeypatch
     assert copies(size) == 1 < copies(2 * size)  # the head is always copied
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_the_cache_is_in_the_compute_type(saved, family):
     policy = policy_from(saved(family), "bfloat16")
     with torch.no_grad(), decoding_weights(policy):
@@ -355,7 +399,7 @@ def operations_of_a_step(policy):
         decoder.prefill(PROMPTS)
         with Operations() as counted:
             logits, _ = decoder.decode_step(torch.arange(3))
-            draw(next_token_probs(logits, 0.7, 9, 0.9), [np.random.RandomState(0)] * 3)
+            draw(next_token_probs(logits, 0.7, 9, 0.9), [0, 1, 2])
     return counted
 
 

@@ -85,7 +85,7 @@ for kernel, arch, (pointer, on) in itertools.product(both, (80, 90), variants):
     assert compiled.asm["cubin"] and f"sm_{arch}" in compiled.asm["ptx"]
     print("compiled")
 for arch in (80, 90):
-    types = ["*bf16"] * 5 + ["*i64", "*bf16", "fp32", "i32"] + ["constexpr"] * 5
+    types = ["*bf16"] * 5 + ["*i64", "*bf16", "fp32", "i32", "i32"] + ["constexpr"] * 5
     constants = {"GROUP": 4, "D": 128, "GROUP_BLOCK": 16, "D_BLOCK": 128, "BLOCK": 64}
     kernel = decode_kernel.decode_kernel
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
@@ -112,10 +112,13 @@ def compare_decode_attention(seed, dtype, device="cpu", longest=40):
     before = torch.randn(2, size + 1, kv_heads, capacity, d).to(device, dtype)
     positions = [rng.choice([0, 32, longest, rng.randrange(longest)]) for _ in range(size)]
     cache, at = before.clone(), torch.tensor(positions, device=device)
-    got = decode_kernel.decode_attention(q, k, v, *cache, at, 0.2)
+    window = [0, 1, 9, 35][seed % 4]
+    got = decode_kernel.decode_attention(q, k, v, *cache, at, 0.2, window)
     for i, p in enumerate(positions):
         before[0, i, :, p], before[1, i, :, p] = k[i], v[i]
-        keys, values = before[:, i, :, : p + 1].float().repeat_interleave(group, dim=1)
+        keys, values = (
+            before[:, i, :, : p + 1][:, :, -window:].float().repeat_interleave(group, dim=1)
+        )
         want = (q[i, :, None].float() @ keys.mT * 0.2).softmax(-1) @ values
         assert (got[i] - want[:, 0]).norm() < 1e-2 * want.norm()
     assert torch.equal(cache, before)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlhf import attention
 from rlhf.batch import Example, Sequence
+from rlhf.fast import memory
 from tests.test_model import EXAMPLES, policy_from
 
 
@@ -53,3 +54,19 @@ def test_a_token_keeps_the_activations_that_the_manual_says(saved, monkeypatch, 
 
     each = (kept(3, 20) - kept(3, 10) - kept(2, 20) + kept(2, 10)) / 10
     assert 0.85 < each / (18 * 128 + 8 * 384) < 1.1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3"])
+def test_default_batches_grow_with_the_free_memory(saved, monkeypatch, family):
+    policy, sizes = policy_from(saved(family), "bfloat16"), []
+    assert (memory.sequences_that_fit(policy, 100), memory.scoring_budget(policy)) == (32, 4096)
+    for free in (1e3, 2e7, 4e7, 1e12):
+        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
+        memory.set_training_budget([policy], checkpointing=False, shards=1)
+        sizes.append((memory.sequences_that_fit(policy, 100), policy.token_budget))
+        assert sizes[-1][0] == 1 or memory.cache_bytes(policy, 100 * sizes[-1][0]) < free / 2
+    assert sizes[0] == (1, 256) and sizes[-1] == (1024, 16384)
+    assert all(a < b for a, b in zip(sizes[1], sizes[2], strict=True))
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 4e7)
+    memory.set_training_budget([policy, policy], checkpointing=False, shards=1)  # as with a critic
+    assert policy.token_budget <= sizes[2][1] / 2

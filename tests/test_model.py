@@ -21,7 +21,7 @@ EXAMPLES = [
     Example([Sequence([9, 8, 7, 0, 6, 5, 0], [False, True, True, True, False, True, True])]),
     Example([Sequence.join([2], [0])]),
 ]
-PADDED = {"bloom", "gemma2", "mistral", "lfm2"}
+PADDED = {"bloom", "gemma2", "lfm2"}
 if not hf.GPTJModel.is_backend_compatible():  # as in transformers 5.17
     PADDED.add("gptj")
 

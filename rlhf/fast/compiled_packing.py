@@ -21,8 +21,10 @@ class CompiledPacking:
         self.spans = torch.tensor(spans).flatten()  # on the host, so reading it waits for nothing
         self.tokens = sum(own for _, own in spans)
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        return attention(q, k, v, self.spans, scale)
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0
+    ) -> Tensor:
+        return attention(q, k, v, self.spans, scale, window)
 
 
 @functools.lru_cache(maxsize=1)  # all layers use one layout, forward and backward
@@ -31,30 +33,30 @@ def packing_of(spans: bytes, device: torch.device, inference: bool) -> Packing:
     return packing_for(list(struct.iter_unpack("2q", spans)), device)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, window: int) -> Tensor:
     packing = packing_of(spans.numpy().tobytes(), q.device, torch.is_inference_mode_enabled())
-    return packing.attend(None, q, k, v, scale).contiguous()
+    return packing.attend(None, q, k, v, scale, window).contiguous()
 
 
 def attend_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, window: int
 ) -> list[Tensor]:
     """Attention is computed again, which lets autograd find the gradient of whichever form runs."""
     # Inside an operation, torch has switched autograd off at a level below `enable_grad`.
     autograd = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
     with autograd, torch.enable_grad():
         q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-        grads = torch.autograd.grad(attend(q, k, v, spans, scale), (q, k, v), grad)
+        grads = torch.autograd.grad(attend(q, k, v, spans, scale, window), (q, k, v), grad)
     return [x.contiguous() for x in grads]
 
 
 def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.scale = inputs
+    *tensors, ctx.scale, ctx.window = inputs
     ctx.save_for_backward(*tensors)
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None
+    return *attention_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.window), None, None, None
 
 
 attention = torch.library.custom_op("rlhf::attention", attend, mutates_args=())

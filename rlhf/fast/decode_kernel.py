@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["capacity", "window"])
 def decode_kernel(
-    q, k, v, keys, values, positions, out, scale, capacity,
+    q, k, v, keys, values, positions, out, scale, capacity, window,
     GROUP: tl.constexpr, D: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, D_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -29,7 +29,7 @@ def decode_kernel(
     top = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
     total = tl.full((GROUP_BLOCK,), 1.0, tl.float32)
     mix = tl.zeros((GROUP_BLOCK, D_BLOCK), tl.float32) + value.to(tl.float32)
-    for start in range(0, position, BLOCK):
+    for start in range(tl.maximum(position + 1 - window, 0), position, BLOCK):
         earlier = start + tl.arange(0, BLOCK)
         at, inside = earlier[:, None] * D + d, (earlier[:, None] < position) & (d < D)
         scores = tl.dot(query, tl.trans(tl.load(keys + at, mask=inside, other=0.0))) * scale
@@ -43,13 +43,14 @@ def decode_kernel(
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor,
+    scale: float, window: int = 0,
+) -> Tensor:  # fmt: skip
     """`StepAttention.attend` of `decoders.py`, reading no further than each sequence's length."""
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     out, sizes = torch.empty_like(q), (q.shape[1] // k.shape[1], q.shape[2])
     blocks = [max(triton.next_power_of_2(size), 16) for size in sizes]  # as tl.dot needs
-    inputs = (q, k, v, keys, values, positions, out, scale, keys.shape[2])
+    inputs = (q, k, v, keys, values, positions, out, scale, keys.shape[2], window or keys.shape[2])
     with torch.cuda.device_of(q):
         # Two stages of 16 KB of keys and of values fit a small GPU's shared memory.
         decode_kernel[k.shape[:2]](

@@ -205,14 +205,16 @@ class PrefillAttention:
     place: Tensor
     position: Tensor
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int
+    ) -> Tensor:
         cache, shape = self.decoder.cache, (self.decoder.places, k.shape[1], self.decoder.width)
         new = (for_scores(k) if self.decoder.direct else k, v)
         if layer not in cache:
             cache[layer] = [x.new_zeros(*shape, x.shape[-1]) for x in new]
         for stored, x in zip(cache[layer], new, strict=True):
             stored[self.place, :, self.position] = x[self.token]
-        return self.packing.attend(layer, q, k, v, scale)
+        return self.packing.attend(layer, q, k, v, scale, window)
 
 
 @dataclass
@@ -226,19 +228,25 @@ class StepAttention:
     kernel: Callable[..., Tensor] | None  # on a GPU, all of `attend` in one launch
     direct: bool = False  # two plain products: on a CPU in bf16, faster than torch's kernel
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int
+    ) -> Tensor:
         """q [B, heads, D], and k and v [B, kv heads, D] → [B, heads, D]"""
         if self.kernel and k.shape == v.shape:
-            return self.kernel(q, k, v, *self.cache[layer], self.positions, scale)
-        keys, values = (x[: len(q), :, : self.mask.shape[-1]] for x in self.cache[layer])
+            return self.kernel(q, k, v, *self.cache[layer], self.positions, scale, window)
+        mask, length = self.mask, self.mask.shape[-1]
+        if 0 < window < length:
+            too_old = torch.arange(length, device=q.device) <= self.positions[:, None] - window
+            mask = mask.masked_fill(too_old[:, None, None], -torch.inf)
+        keys, values = (x[: len(q), :, :length] for x in self.cache[layer])
         for stored, x in ((keys, k), (values, v)):
             stored[self.places, :, self.positions] = x.to(stored.dtype)
         # Query heads that share a key head pose as several queries, so no key is repeated.
         q = q.unflatten(1, (k.shape[1], -1))
         if not self.direct:
-            out = F.scaled_dot_product_attention(q, keys, values, self.mask, scale=scale)
+            out = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
             return out.flatten(1, 2)
-        mask = self.mask.expand(-1, k.shape[1], -1, -1)
+        mask = mask.expand(-1, k.shape[1], -1, -1)
         operands = (for_scores(x).flatten(0, 1) for x in (mask, q, keys.mT))
         with torch.autocast("cpu", enabled=False):
             weights = torch.baddbmm(*operands, alpha=scale).softmax(-1).to(values.dtype)
@@ -273,6 +281,8 @@ def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
         policy.decoders[Decoder] = True
         return Decoder
     packs = policy.packed and length <= policy.window
+    if policy.packed and not packs and PaddedDecoder not in policy.decoders:
+        notice(f"past {policy.window} tokens this model samples with transformers' slower cache")
     candidates = [
         (GraphedDecoder, packs and policy.device.type == "cuda", "CUDA graphs"),
         (PackedDecoder, packs, "our KV cache"),

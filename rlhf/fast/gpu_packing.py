@@ -35,20 +35,24 @@ def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
 class DevicePacking(Packing):
     masks: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0
+    ) -> Tensor:
         head_dim = q.shape[-1]
         if q.is_cuda and head_dim == v.shape[-1] and has_flash(q.device, q.dtype, head_dim):
-            return self.flash(q, k, v, scale)
+            return self.flash(q, k, v, scale, window)
+        if self.exceeds(window):
+            return self.sliding(q, k, v, scale, window)
         return self.padded(q, k, v, scale)
 
-    def flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn  # it takes seconds to import
 
         index, *lengths = self.varlen
         if index is not None:
             k, v = k.index_select(0, index), v.index_select(0, index)
         # With more keys than queries, the causal window is aligned at the end, so the prefix shows.
-        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+        options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0)}
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no option
             options["enable_gqa"] = True
         return varlen_attn(q, k, v, *lengths, **options)  # type: ignore[arg-type,return-value]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlhf.fast.memory import cache_bytes, free_bytes
 from rlhf.logprobs import center_of, rounded
 from rlhf.lora import LoRA, is_transposed
 from rlhf.model import Backbone, Policy
@@ -147,25 +148,6 @@ def fast_forward(layer: Any, dtype: torch.dtype, is_head: bool) -> Callable[[Ten
     weight = as_rows(layer, rounded(weight, center, dtype))
     bias = None if layer.bias is None else layer.bias.to(dtype)
     return functools.partial(linear, for_few_tokens(weight), bias, center)
-
-
-def cache_bytes(policy: Policy, tokens: int) -> int | None:
-    """The size of a KV cache, or None if the config does not give one shape for all layers."""
-    config = policy.net.config.get_text_config()
-    try:
-        heads, layers = config.num_attention_heads, config.num_hidden_layers
-        head_dim = getattr(config, "head_dim", None) or policy.hidden_size // heads
-        width = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
-    except (AttributeError, RuntimeError, TypeError):  # no attention, or layers that differ
-        return None
-    return 2 * layers * width * tokens * policy.dtype.itemsize
-
-
-def free_bytes(device: torch.device) -> float:
-    if device.type != "cuda":
-        return math.inf
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def room_for_copies(layers: list[Any], policy: Policy, cached_tokens: int) -> bool:

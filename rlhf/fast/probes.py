@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from rlhf.attention import Packing, packed_inputs
 from rlhf.batch import Example, Sequence, collate
 from rlhf.fast.balancing import balanced_split
 from rlhf.fast.gpu_packing import packing_for
@@ -111,12 +112,32 @@ def find_transform(policy: Policy) -> Transform | None:
 
 
 def attention_window(model: Backbone) -> float:
-    """How far back every layer sees. Our attention is neither windowed nor sparse."""
+    """The length up to which our attention is the model's. Ours is neither chunked nor sparse."""
     config = model.net.config.get_text_config()
-    names = ("sliding_window", "attention_chunk_size", "index_topk")
+    names = ["attention_chunk_size", "index_topk"]
+    if getattr(config, "sliding_window", None) and not (model.packed and passes_windows(model)):
+        names.append("sliding_window")
     return min(
         size if (size := getattr(config, name, None) or 0) > 0 else math.inf for name in names
     )
+
+
+@torch.no_grad()
+def passes_windows(model: Backbone) -> bool:
+    """Whether each layer gives our attention the window in the config. Some use only a mask."""
+    config, seen = model.net.config.get_text_config(), []
+
+    class Spy(Packing):
+        def attend(self, *inputs: Any) -> Tensor:  # type: ignore[override]
+            seen.append(inputs[-1])
+            return super().attend(*inputs)
+
+    ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    with model.autocast():
+        model.last_states(packed_inputs(ids, ids, Spy([(0, 1)], model.device)))
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(seen)
+    windows = {"sliding_attention": config.sliding_window, "full_attention": 0}
+    return seen == list(map(windows.get, kinds))
 
 
 def batch_limit(model: Backbone) -> float:
@@ -154,7 +175,8 @@ def register_attention() -> str:
         scale, shape = kwargs.get("scaling") or q.shape[-1] ** -0.5, (q.shape[0], q.shape[2])
         # [B, heads, L, D] → [B·L, heads, D]. Rotary embeddings leave q and k in fp32.
         q, k, v = (x.to(compute_dtype(v)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        return packing.attend(layer, q, k, v, scale).unflatten(0, shape), None
+        window = kwargs.get("sliding_window") or 0
+        return packing.attend(layer, q, k, v, scale, window).unflatten(0, shape), None
 
     AttentionInterface.register("packed", attention)
     AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])

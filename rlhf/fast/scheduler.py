@@ -11,6 +11,7 @@ import torch
 from rlhf.attention import to_device
 from rlhf.fast.decoders import choose_decoder
 from rlhf.fast.layers import decoding_weights
+from rlhf.fast.memory import sequences_that_fit
 from rlhf.generate import Draw, Job, Prediction, Steer, choose
 from rlhf.model import Policy
 
@@ -49,12 +50,14 @@ def choose_for_each(prediction: Prediction, groups: list[Twins], steer: Steer | 
     return choose(prediction, jobs, steer)
 
 
-def cached_decode(policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int) -> None:
+def cached_decode(
+    policy: Policy, jobs: list[Job], steer: Steer | None, batch_size: int | None
+) -> None:
     waiting, active = deque(job for job in jobs if job.room), list[Twins]()
     if not waiting:
         return
-    places = min(batch_size, len(waiting))
     capacity = max(len(job.prompt) + job.room for job in waiting)
+    places = min(batch_size or sequences_that_fit(policy, capacity), len(waiting))
     ahead = 1 if jobs[0].on_text else STEPS_AHEAD.get(policy.device.type, 1)
     share = ahead == 1  # a host that runs ahead does not see where samples part
     with decoding_weights(policy, places * capacity):

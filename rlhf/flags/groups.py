@@ -242,8 +242,9 @@ class OptimizerFlags(Flags):
                                             may_change=True)
     gradient_accumulation_steps: int = flag(1, "multiplies the default --batch_size", at_least=1,
                                             may_change=True)
-    micro_batch_tokens: int = flag(4096, "tokens in one forward pass. It changes memory use, but "
-                                   "not the result", at_least=1, may_change=True)
+    micro_batch_tokens: int = flag(0, "tokens in one forward pass. It changes memory use, but not "
+                                   "the result. Default: 4,096 or, on a GPU, as many as fit",
+                                   at_least=1, may_change=True)
     max_steps: int | None = flag(None, "number of steps, in place of --num_train_epochs. 0: only "
                                  "evaluate", at_least=0, may_change=True)
     num_train_epochs: float = flag(1.0, "passes over the data. If given, it replaces the default "
@@ -324,8 +325,9 @@ class SamplingFlags(Flags):
     reply_fn: Function | None = flag(None, "FILE.py:NAME of fn(messages, **columns). It replies to "
                                      "each of the model's turns, or returns None to end", path=True)
     max_turns: int = flag(8, "maximum turns of the model with --reply_fn", at_least=1)
-    sampling_batch_size: int = flag(32, "sequences sampled at a time. It changes memory use, but "
-                                    "not the result", at_least=1, may_change=True)
+    sampling_batch_size: int = flag(0, "sequences sampled at a time. It changes memory use, but "
+                                    "not the result. Default: 32 or, on a GPU, as many as fit",
+                                    at_least=1, may_change=True)
 
     def check(self) -> None:
         super().check()

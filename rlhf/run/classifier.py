@@ -7,6 +7,8 @@ import torch
 from rlhf.data import Prompt
 from rlhf.data.layouts import Skip
 from rlhf.data.reward_inputs import RewardEncoder, default_form
+from rlhf.ddp import split
+from rlhf.fast.memory import scoring_budget
 from rlhf.flags.groups import GenerativeFlags, InferenceFlags
 from rlhf.messages import UserError, progress
 from rlhf.pretrained import load_reward_model
@@ -64,7 +66,7 @@ class Classifier:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Prompt], completions: list[str]) -> list[float]:
-        name, model, size = self.name, self.model, self.args.sampling_batch_size
+        name, model = self.name, self.model
         try:
             items = [self.reader.completion(*x) for x in zip(prompts, completions, strict=True)]
         except Skip as reason:
@@ -73,8 +75,8 @@ class Classifier:
             ) from None
         examples, self.was_cut = [x.example for x in items], [x.was_cut for x in items]
         model.to(self.device)
-        starts = progress(range(0, len(examples), size), "scoring")
-        logits = [model(model.collate(examples[i : i + size])) for i in starts]
+        parts = progress(split(examples, scoring_budget(model)), "scoring")
+        logits = [model(model.collate(part)) for part in parts]
         model.to(self.idle_device)
         as_probability = self.args.reward_as_probability
         scores = label_score(torch.cat(logits), self.label, as_probability, self.problem_type)

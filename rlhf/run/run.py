@@ -18,6 +18,7 @@ from tqdm import tqdm
 from rlhf.batch import Example
 from rlhf.data import Data
 from rlhf.ddp import gather, rank, world_size
+from rlhf.fast.memory import set_training_budget
 from rlhf.flags.groups import LOGGED_ROLLOUTS, GenerativeFlags, RolloutFlags, TrainingFlags
 from rlhf.kl import moved_too_far
 from rlhf.messages import UserError, first_line, notice, say
@@ -151,6 +152,9 @@ class Run:
         if is_compiled(self.model.net):
             notice(f"torch.compile(policy.net) has no effect, as we call its parts. {USE_THE_FLAG}")
         self.saver.restore_model()
+        models = [x for x in self.saver.kept.values() if isinstance(x, Backbone)]
+        shards = world_size() if self.args.shard_optimizer else 1
+        set_training_budget(models, self.args.gradient_checkpointing, shards)
         self.stop_request.listen()
         # The schedule also advances in a step with no update, which torch warns about.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")

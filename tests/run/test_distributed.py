@@ -184,12 +184,37 @@ def test_micro_batches_are_even(packed):
     assert [len(part) for part in split(examples, 160, packed)] == [9, 9]
 
 
-@pytest.mark.parametrize("length, n_parts", [(100, 1), (MIN_SHARED - 1, 2)])
+@pytest.mark.parametrize("length, n_parts", [(60, 1), (MIN_SHARED - 1, 2)])
 def test_the_budget_counts_a_prompt_as_often_as_it_is_computed(length, n_parts):
     examples = [Example([Sequence.join([7] * length, [i] * 5)]) for i in range(8)]
     parts = split(examples, 140, packed=True)
     assert len(parts) == n_parts
     assert all(collate(p, torch.device("cpu"), packed=True).input_ids.numel() <= 140 for p in parts)
+
+
+def behind(prompt, count, length):
+    return [Example([Sequence.join([7] * prompt, [i] * length)]) for i in range(count)]
+
+
+def test_the_budget_bounds_the_keys_that_attention_copies():
+    cpu = torch.device("cpu")
+    for part in split(behind(1500, 64, 35), 4096, packed=True):
+        packing = collate(part, cpu, packed=True).packing
+        assert packing.ends[-1] + sum(shared for shared, _ in packing.spans) / 16 <= 4096 + 16
+
+
+def test_the_budget_bounds_the_scored_tokens_of_a_shared_prompt():
+    parts = split(behind(300, 64, 5), 4096, packed=True, include_prompt=True)
+    batches = [collate(p, torch.device("cpu"), packed=True, include_prompt=True) for p in parts]
+    assert 2048 < max(len(batch.rows) for batch in batches) <= 4096
+
+
+@pytest.mark.parametrize("prompt", [900, 1000, 1500])
+def test_a_prompt_that_fills_the_budget_is_still_shared(prompt):
+    examples = behind(prompt, 8, 16) + [Example([Sequence.join([8] * 200, [1])])]
+    sizes = [len(part) for part in split(examples, 1024, packed=True)]
+    assert len(sizes) <= 3 and sum(sizes) == 9
+    assert len(split(examples, 1, packed=True)) == 9
 
 
 def test_ranks_divide_the_answers_to_a_prompt_that_most_rows_have(monkeypatch):
