@@ -16,7 +16,6 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlhf.data import Prompt
+from rlhf.data import Prompt, resolve
 from rlhf.data.prompts import prompt_encoder, prompt_from_turns, prompts_to_sample
 from rlhf.flags import InferenceFlags, flag
 from rlhf.generate import generate
@@ -48,7 +47,12 @@ class Args(InferenceFlags):
     system: str | None = flag(None, "a system message for --prompt or the chat")
     decode_beta: float | None = flag(None, "ILQL's steering strength. Default: its run's")
     best_of: int = flag(1, "sample N answers to each prompt, and keep the best", at_least=1)
-    num_samples: int = flag(1, "write N answers to each prompt, with its columns", at_least=1)
+    num_samples: int | None = flag(None, "write N answers to a prompt, and its columns", at_least=1)
+
+    @property
+    def written(self) -> int:
+        """The number of answers that are written for each prompt."""
+        return self.num_samples or 1
 
     def check(self) -> None:
         super().check()
@@ -61,9 +65,9 @@ class Args(InferenceFlags):
             raise UserError(
                 "--best_of needs a reward. Add --reward_fn or --reward_model_name_or_path."
             )
-        if self.num_samples > 1 and (self.best_of > 1 or not self.prompts_file):
+        if self.written > 1 and (self.best_of > 1 or not self.prompts_file):
             raise UserError("--num_samples needs --prompts_file, and does not go with --best_of.")
-        if self.best_of * self.num_samples > 1 and (self.temperature == 0 or self.top_k == 1):
+        if self.best_of * self.written > 1 and (self.temperature == 0 or self.top_k == 1):
             raise UserError(
                 "greedy samples are all the same, so one is enough. "
                 "Keep --temperature above 0, and drop --top_k 1."
@@ -85,7 +89,7 @@ class Printer:
 
 
 def main(args: Args) -> list[Sample]:
-    args = copy(args)  # prompt_encoder fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     encoder = prompt_encoder(args)
     tokenizer = encoder.chat.tokenizer
     prompts = []
@@ -104,7 +108,7 @@ def main(args: Args) -> list[Sample]:
         batch: list[Prompt], first: int, on_text: Callable[[str], None] | None = None
     ) -> list[Sample]:
         """For each prompt, `num_samples` scored samples, or the best of `best_of`."""
-        n, size = args.best_of * args.num_samples, args.sampling_batch_size
+        n, size = args.best_of * args.written, args.sampling_batch_size
         repeated = [prompt for prompt in batch for _ in range(n)]
         draws = [[], *([k] for k in range(1, n))]  # the first is the sample that n = 1 gives
         seeds = [[args.seed, 0, first + i, *draw] for i in range(len(batch)) for draw in draws]
@@ -159,7 +163,7 @@ def write_completions(
     args: Args, prompts: list[Prompt], complete: Callable[..., list[Sample]]
 ) -> list[Sample]:
     # Several batches at a time, so that a waiting prompt can take a finished sample's slot.
-    size = math.ceil((8 * args.sampling_batch_size or 1024) / (args.best_of * args.num_samples))
+    size = math.ceil((8 * args.sampling_batch_size or 1024) / (args.best_of * args.written))
     if path := args.output_file:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     samples: list[Sample] = []
@@ -168,12 +172,12 @@ def write_completions(
         for start in tqdm(range(0, len(prompts), size), unit="chunk", disable=not path):
             for s in complete(prompts[start : start + size], start):
                 row = {"prompt": s.prompt.turns[-1]["content"], "completion": s.completion.text}
-                row |= keys[len(samples) // args.num_samples]
+                row |= keys[len(samples) // args.written]
                 row |= {"transcript": s.transcript, "ended_by": s.ended_by} if s.ended_by else {}
                 row |= {"reward": s.reward} if args.has_reward else {}
                 row |= {"reward_parts": s.reward_parts} if s.reward_parts else {}
-                if args.is_chosen("num_samples"):
-                    row["row"] = len(samples) // args.num_samples + 1
+                if args.num_samples:
+                    row["row"] = len(samples) // args.written + 1
                     row["ended"] = s.completion.ended
                     row["columns"] = s.prompt.own_columns | s.prompt.columns
                 print(json.dumps(row, ensure_ascii=False, default=str), file=file, flush=True)
@@ -191,7 +195,7 @@ def report_reward(samples: list[Sample], args: Args) -> None:
     if args.best_of > 1:
         text += f", best of {args.best_of}"
     text += "".join(f"; {name} {x:.4g}" for name, x in summary.items() if "/" in name)
-    if (n := args.num_samples) > 1 and all(sample.reward in (0, 1) for sample in samples):
+    if (n := args.written) > 1 and all(sample.reward in (0, 1) for sample in samples):
         by_prompt = groups(samples, n)
         for k in sorted({n, *(2**i for i in range(n.bit_length()))}):
             chances = [pass_at_k(n, sum(s.reward == 1 for s in group), k) for group in by_prompt]

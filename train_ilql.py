@@ -26,7 +26,6 @@ models. recipes/ilql_hh.toml has trlx's settings.
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,7 +38,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, count_answer_tokens
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.heads import ILQLHeads
@@ -68,23 +67,18 @@ class Args(GenerativeFlags):
         [0.0, 1.4], "the paper's β: values to evaluate. sample.py uses the last", may_change=True
     )
     reward_column: str = flag("reward", "column of rewards. In a pair, they are +1 and −1")
-    head_width: int = flag(
-        64, "heads' hidden size. 0: twice the model's", at_least=0, in_old_runs=0
-    )
+    head_width: int = flag(64, "heads' hidden size. 0: twice the model's", at_least=0)
     freeze_model: bool | None = flag(
-        None,
-        "train only the heads. Default: true without --use_peft or --num_layers_unfrozen",
-        in_old_runs=False,
+        None, "train only the heads. Default: true without --use_peft or --num_layers_unfrozen"
     )
     # Our own.
-    lam: float = flag(0.98, "λ of the λ-return", at_least=0, at_most=1, in_old_runs=0.0)
-    shared_q_head: bool = flag(True, "build Q on the model's output embedding", in_old_runs=False)
-    dueling: bool = flag(True, "centre the shared Q head on its mean under π", in_old_runs=False)
+    lam: float = flag(0.98, "λ of the λ-return", at_least=0, at_most=1)
+    shared_q_head: bool = flag(True, "build Q on the model's output embedding")
+    dueling: bool = flag(True, "centre the shared Q head on its mean under π")
     entropy_scaling: bool | None = flag(
         None,
         "multiply decode_beta by the entropy of π. Default: true with the shared Q head",
         may_change=True,
-        in_old_runs=lambda settings: all(map(settings.get, ("shared_q_head", "dueling"))),
     )
 
     per_device_train_batch_size: int = 16
@@ -127,7 +121,7 @@ def loss_of(
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "rewarded")
     run = Run(args, data, show=("losses/loss_q", "losses/loss_v"))
     policy = load_policy(args, data.tokenizer)

@@ -12,7 +12,6 @@ turn is compared, and no extra BOS is added. recipes/orpo_ultrafeedback.toml has
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, Example
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import Stats, orpo_loss
@@ -65,7 +64,7 @@ def loss_of(
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "rewards/margins", "rewards/accuracies"))
     policy = load_policy(args, data.tokenizer)

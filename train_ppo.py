@@ -25,7 +25,6 @@ defaults take one epoch, with λ = 1. recipes/ppo_sharegpt.toml has MedicalGPT's
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,7 +37,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, count_answer_tokens
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.heads import ValueHead
@@ -64,7 +63,7 @@ from rlhf.run.optimizer import decay_groups, sharded, warmup_and_decay
 class Args(RolloutFlags):
     """PPO"""
 
-    group_size: int = flag(4, "answers sampled for each prompt", at_least=1, in_old_runs=1)
+    group_size: int = flag(4, "answers sampled for each prompt", at_least=1)
     ppo_epochs: int = flag(1, "epochs over each step's rollouts", at_least=1)
     gamma: float = flag(1.0, "γ, the discount factor", at_least=0, at_most=1)
     lam: float = flag(1.0, "λ of GAE", at_least=0, at_most=1)
@@ -72,19 +71,17 @@ class Args(RolloutFlags):
     cliprange_value: float = flag(2.0, "ε_v, the clip range of the values", above=0)
     vf_coef: float = flag(0.01, "weight of the value loss", at_least=0)
     init_kl_coef: float = flag(
-        None, "κ at the start. Default: 0.2 if it adapts, else 0.03", at_least=0, in_old_runs=0.03
+        None, "κ at the start. Default: 0.2 if it adapts, else 0.03", at_least=0
     )
     adap_kl_ctrl: bool | None = flag(
         None, "adapt κ. Default: true with a reward model, unless --init_kl_coef is given"
     )
     kl_target: float = flag(3.0, "the KL from π_ref that κ aims at, in nats per answer", above=0)
     kl_horizon: float = flag(None, "rollouts over which κ adapts. Default: two steps'", above=0)
-    standardize_rewards: bool = flag(True, "standardise the scores", in_old_runs=False)
+    standardize_rewards: bool = flag(True, "standardise the scores")
     reward_baseline: float = flag(0.0, "subtracted from the scores if they are not standardised")
     whiten_advantages: bool | None = flag(
-        None,
-        "scale the advantages to variance 1. Default: true if scores are not standardised",
-        in_old_runs=lambda settings: not settings.get("standardize_rewards"),
+        None, "scale the advantages to variance 1. Default: true if scores are not standardised"
     )
 
     max_steps: int | None = 200
@@ -118,7 +115,7 @@ def old_outputs(
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "objective/kl"))
     # No dropout, so that π / π_old is 1 at the first update.

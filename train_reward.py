@@ -14,7 +14,6 @@ AutoModelForSequenceClassification.
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import TrainingFlags, flag
 from rlhf.losses import Stats, reward_loss
@@ -62,7 +61,7 @@ def loss_of(model: Any, batch: Batch, n_pairs: int, args: Args) -> tuple[Tensor,
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "reward_pairs")
     data.group_pairs()
     run = Run(args, data, show=("loss", "accuracy"))

@@ -35,8 +35,8 @@ from rlhf.flags.groups import TuningFlags
 from rlhf.generate import Sampling, generate
 from rlhf.model import Policy
 from rlhf.pretrained import load_policy
-from rlhf.run.folder import Folder
-from rlhf.run.settings import installed_versions
+from rlhf.run.saving.folder import Folder
+from rlhf.run.saving.record import installed_versions
 
 CUDA = torch.cuda.is_available()
 HALF = "float16" if common.DTYPE == "float16" else "bfloat16"

@@ -32,7 +32,7 @@ from rlhf.logprobs import fused_logprobs, plain_logprobs
 from rlhf.lora import is_linear
 from rlhf.model import backbone_of
 from rlhf.run import Run
-from rlhf.run.settings import installed_versions
+from rlhf.run.saving.record import installed_versions
 
 CUDA = torch.cuda.is_available()
 SCRIPTS = ("sft", "orpo", "reward", "ilql", "ppo")

@@ -12,7 +12,6 @@ No gradient flows through the sampling. The teacher must have the student's voca
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, count_answer_tokens
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.messages import UserError, progress
@@ -60,7 +59,7 @@ def distill_loss(model: Any, teacher: Policy, batch: Batch, n_tokens: int) -> Te
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "prompts")
     run = Run(args, data)
     policy = load_policy(args, data.tokenizer)

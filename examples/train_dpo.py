@@ -11,7 +11,6 @@ term, the chosen answer's mean NLL per token, prevents that (Pang et al. 2024, a
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import Batch, count_answer_tokens
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, prepare_for_ddp, world_size
 from rlhf.flags import GenerativeFlags, flag
 from rlhf.losses import Stats, reward_loss
@@ -39,9 +38,7 @@ class Args(GenerativeFlags):
     """DPO"""
 
     beta: float = flag(0.1, "β: higher keeps the policy closer to the reference", above=0)
-    nll_weight: float = flag(
-        1.0, "weight of the NLL. 0: as in the paper", at_least=0, in_old_runs=0.0
-    )
+    nll_weight: float = flag(1.0, "weight of the NLL. 0: as in the paper", at_least=0)
     reward_column: str = flag("reward", "column of ratings, if rows are single answers, not pairs")
 
     lr_scheduler_type: str = "linear"
@@ -63,7 +60,7 @@ def loss_of(
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "pairs")
     run = Run(args, data, show=("loss", "margin", "accuracy"))
     policy = load_policy(args, data.tokenizer)

@@ -12,19 +12,18 @@ This is one outer iteration of the paper's Algorithm 1: π_ref and the reward st
 a step is one update, so π is still π_old, ρ is 1 and the clip does nothing. ρ still has the
 gradient of log π, which makes this REINFORCE with the group's mean as its baseline.
 
-Against a reward model, β adapts to hold the KL at a target, much as κ does in `train_ppo.py`. Against
-a reward function, we follow DAPO (Yu et al. 2025, arXiv 2503.14476): β is 0, and groups whose scores
-are all equal are dropped, though we sample no replacements. Also as in DAPO, every token has the
-same weight, where the paper averages within each answer first. Our changes: a truncated answer
-cannot outscore a finished one; a step of several updates stops early if π moves too far; and only
-a LoRA adapter is trained.
+Against a reward model, β adapts to hold the KL at a target, much as κ does in `train_ppo.py`.
+Against a reward function, we follow DAPO (Yu et al. 2025, arXiv 2503.14476): β is 0, and groups
+whose scores are all equal are dropped, though we sample no replacements. Also as in DAPO, every
+token has the same weight, where the paper averages within each answer first. Our changes: a
+truncated answer cannot outscore a finished one; a step of several updates stops early if π moves
+too far; and only a LoRA adapter is trained.
 
     python -m examples.train_grpo --model_name_or_path MODEL --train_file PROMPTS.jsonl \\
         --reward_fn FILE.py:NAME
 """
 
 import math
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 from rlhf.batch import count_answer_tokens
-from rlhf.data import load_data
+from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.kl import DampedKLController, FixedKLController
@@ -57,16 +56,12 @@ class Args(RolloutFlags):
     cliprange: float = flag(0.2, "ε, the clip range of the probability ratio", above=0)
     beta: float = flag(None, "β at the start. Default: 0.2 if it adapts, else 0", at_least=0)
     adap_kl_ctrl: bool | None = flag(
-        None,
-        "adapt β. Default: true with a reward model, unless --beta is given",
-        in_old_runs=False,
+        None, "adapt β. Default: true with a reward model, unless --beta is given"
     )
     kl_target: float = flag(3.0, "the KL from π_ref that β aims at, in nats per answer", above=0)
-    kl_horizon: float = flag(
-        None, "rollouts over which β adapts. Default: four steps'", above=0, in_old_runs=10_000.0
-    )
+    kl_horizon: float = flag(None, "rollouts over which β adapts. Default: four steps'", above=0)
     drop_tied_groups: bool | None = flag(
-        None, "skip groups whose scores are all equal. Default: true if β is 0", in_old_runs=False
+        None, "skip groups whose scores are all equal. Default: true if β is 0"
     )
 
     num_mini_batches: int = 1
@@ -93,7 +88,7 @@ class Args(RolloutFlags):
 
 
 def main(args: Args) -> Path:
-    args = copy(args)  # load_data fills in the defaults, and must not change the caller's
+    args = resolve(args)  # a frozen copy, with every default filled in
     data = load_data(args, "prompts")
     run = Run(args, data, show=("env/reward_mean", "response_length"))
     # No dropout, so that π / π_old is 1 at the first update.

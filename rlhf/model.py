@@ -37,6 +37,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.net = net.eval()  # the model's own dropout is off in every loss
         self.heads: Any = None
+        self.loaded: Any = None  # a loader's record of where the model came from, for saving it
         self.dtype = dtype  # the compute dtype; trained weights stay in fp32
         # These are the plain forms. `load_policy` replaces them after testing the model.
         self.packed = False  # whether sequences are packed into one row, or padded

@@ -1,4 +1,4 @@
-"""The quick part of `benchmarks/families.py`, and what unusual families need beyond it."""
+"""The quick part of `tests/families.py`, and what unusual families need beyond it."""
 
 import functools
 import json
@@ -10,13 +10,12 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from benchmarks import families
-from benchmarks.families import EXAMPLES, flags, logprobs_of, plain, same
 from rlhf.messages import UserError
 from rlhf.pretrained import adapters, load_frozen, load_policy, new_reward_model
 from rlhf.pretrained.save import save_model
-from rlhf.run.folder import Folder
-from tests import running, tiny
+from rlhf.run.saving.folder import Folder
+from tests import families, running, tiny
+from tests.families import EXAMPLES, flags, logprobs_of, plain, same
 
 QUICK = {
     "phi3": "logprobs sampler",  # LongRoPE

@@ -28,7 +28,7 @@ from rlhf.heads import ILQLHeads
 from rlhf.lora import LoRA, is_linear
 from rlhf.messages import UserError
 from rlhf.model import Policy
-from rlhf.run.rollout_log import token_pieces
+from rlhf.run.logs.rollout_log import token_pieces
 from rlhf.text import added_text, stop_filter, trim_at_stop
 from tests import golden, tiny
 from tests.run.test_rollouts import with_byte_fallback

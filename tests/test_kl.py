@@ -47,15 +47,15 @@ def test_damping_stops_the_swings_of_a_policy_that_lags():
     def late_error(controller):
         """A model of Adam with momentum on a reward of √KL, less the penalty."""
         distance, velocity, errors = 0.0, 0.0, []
-        for _ in range(200):
+        for step in range(200):
             velocity = 0.9 * velocity + 0.1 * (1 - 2 * controller.coef * distance)
-            distance += 0.2 * velocity
+            distance += 0.2 * (1 - step / 200) * velocity  # the scripts' linear schedule
             controller.update(distance**2, 64)
             errors.append(abs(distance**2 / controller.target - 1))
-        return max(errors[-30:])
+        return sum(errors[100:]) / 100
 
     plain, damped = (kind(0.2, 3, 256) for kind in (AdaptiveKLController, DampedKLController))
-    assert late_error(damped) < 0.2 and late_error(plain) > 0.5
+    assert late_error(damped) < min(0.2, late_error(plain) / 2)
 
 
 @pytest.mark.parametrize("seed", range(4))

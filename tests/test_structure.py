@@ -11,7 +11,8 @@ import tomllib
 
 from tests.running import ROOT
 
-LAYERS = "core checkers messages fast flags pretrained data run check compare merge report".split()
+LAYERS = """core checkers messages compat fast flags pretrained data run
+    check compare merge report""".split()
 CORE = list(ROOT.glob("rlhf/*.py"))
 
 

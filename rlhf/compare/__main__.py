@@ -16,7 +16,7 @@ from rlhf.data import sources
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError
 from rlhf.pretrained.source import Source
-from rlhf.run.comparison import Row, by_prompt, compare
+from rlhf.run.logs.comparison import Row, by_prompt, compare
 
 
 def read_scored(path: Path) -> list[Row]:

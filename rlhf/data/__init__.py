@@ -1,12 +1,30 @@
-"""From a user's files to batches of tokens, one stage a file:
+"""From a user's files to batches of tokens. `loader.py` runs these stages, one in each file:
 
-sources → formats → layouts (turns, nested) → templates (rewrites) → tokens or
-reward_inputs (cuts) → store → dataset
+    sources, formats     find the files, and read their rows
+    columns, layouts     turn a row into a `Record` of turns (with turns, nested and comparisons)
+    templates, tokens    turn that into `Example`s (with rewrites, cuts and reward_inputs)
+    store                cache them on disk
+    split                hold some out
+    dataset              serve a step's batch
 
-Before those, `settle` fits the flags to the model, and `setup` chooses the template.
+Before those, `settings` resolves the flags, and `setup` chooses the template.
 """
 
-from rlhf.data.dataset import Data, load_data
+from rlhf.data.dataset import Data, Kind
+from rlhf.data.old_rules import loader_for
+from rlhf.data.settings import fill_in, resolve
 from rlhf.data.tokens import Prompt
+from rlhf.flags import TrainingFlags
 
-__all__ = ["Data", "Prompt", "load_data"]
+__all__ = ["Data", "Prompt", "load_data", "resolve"]
+
+
+def load_data(args: TrainingFlags, kind: Kind) -> Data:
+    """Prepare the data as one kind of script needs it.
+
+    answers: one sequence a row; pairs: chosen and rejected; rewarded: either, with rewards;
+    prompts: to generate from; reward_pairs: pairs as a reward model reads them.
+    It fills in flags that are not from `resolve`. With `--preview`, it prints examples and exits.
+    """
+    fill_in(args, trains_on_samples=kind == "prompts")
+    return loader_for(args, kind).load()

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from rlhf.flags.groups import require
+from rlhf.flags.base import require
 from rlhf.messages import UserError, first_line
 
 CHUNK = 2**20

@@ -6,18 +6,20 @@ from rlhf.data import sources
 from rlhf.data.columns import Columns
 from rlhf.data.cuts import Item
 from rlhf.data.layouts import Record, Skip, Turn
-from rlhf.data.settle import prompt_room, settle
+from rlhf.data.settings import fill_in, prompt_room
 from rlhf.data.setup import policy_encoder
 from rlhf.data.store import CONVERT
 from rlhf.data.tokens import Encoder, Prompt
-from rlhf.flags.groups import ModelFlags, RowSource
+from rlhf.flags.base import RowSource
+from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, notice
 
 
 def prompt_encoder(args: ModelFlags) -> Encoder:
-    """Settle the flags, and return an encoder that prompts the model as it was trained."""
-    tokenizer, limit = settle(args)
-    return policy_encoder(args, tokenizer, None, prompt_room(args, limit))
+    """An encoder that prompts the model as it was trained. It fills in unresolved flags."""
+    fill_in(args)
+    tokenizer, room = args.source.own_tokenizer.tokenizer, prompt_room(args, args.source.positions)
+    return policy_encoder(args, tokenizer, None, room)
 
 
 def reported(items: list[Item], encoder: Encoder) -> list[Prompt]:

@@ -51,7 +51,7 @@ class RewardEncoder:
             usage.get("chat_template_kwargs"),
             usage.get("template_date", args.template_date),
         )
-        encoder.version, encoder.wrap_strings = args.data_version, wraps_strings(usage, False)
+        encoder.wrap_strings = wraps_strings(usage, False)
         return RewardEncoder(encoder, form, knows_chats=usage.get("chat", False))
 
     def as_chat(self, template: Template, turns: list[Turn], answer: Turn) -> Sequence:
@@ -67,18 +67,23 @@ class RewardEncoder:
         encode = template.tokenizer.encode if template.tokenizer.cls_token else template.encode
         return after_prompt(encode(template.render(turns, True)), encode(text))
 
+    def unprefilled(self, answer: Turn) -> Turn:
+        """As in a sample, a prefill is the start of the answer."""
+        return answer | {"content": answer.get("prefill", "") + answer["content"], "prefill": ""}
+
+    def without_bos(self, tokenizer: Any, prompt: str) -> str:
+        adds_one = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        return prompt.removeprefix(tokenizer.bos_token) if adds_one else prompt
+
     def as_text(self, template: Template, turns: list[Turn], answer: Turn) -> Sequence:
         """The prompt, in this model's own template if it has one, and the answer, as plain text."""
-        if self.encoder.version > 3:  # as in a sample, a prefill is the start of the answer
-            whole = answer.get("prefill", "") + answer["content"]
-            answer = answer | {"content": whole, "prefill": ""}
+        answer = self.unprefilled(answer)
         tokenizer, prompt, text = template.tokenizer, turns[0]["content"], answer["content"]
         if template.source != self.encoder.typed.source or len(turns) > 1:
             parts = map(template.encode, template.split(turns, answer))
             prompt, written = (tokenizer.decode(ids, skip_special_tokens=True) for ids in parts)
             text = written if answer.keys() & {"tool_calls", "reasoning_content"} else text
-        if self.encoder.version > 3 and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:
-            prompt = prompt.removeprefix(tokenizer.bos_token)  # `encode` adds one
+        prompt = self.without_bos(tokenizer, prompt)
         template.written.append(prompt + text)
 
         def encode(text: str) -> list[int]:

@@ -148,10 +148,9 @@ def policy_encoder(
     encoder = make_encoder(
         tokenizer, args.template_name, native, *lengths, kwargs, args.template_date, args.encoding
     )
-    encoder.version = args.data_version
     end_ids = [i for i in source.end_ids() if i in tokenizer.added_tokens_decoder]
     encoder.stop_tokens = tokenizer.convert_ids_to_tokens(end_ids)
-    if args.template_name == "auto" and encoder.version > 2:
+    if args.template_name == "auto":
         encoder.wrap_strings = wraps_strings(source.usage(), bool(tokenizer.chat_template))
-        encoder.wrap_strings |= bool(getattr(args, "reply_fn", None))  # a conversation is a chat
+        encoder.wrap_strings |= bool(args.reply_fn)  # a conversation is a chat
     return encoder

@@ -16,7 +16,8 @@ from typing import Any
 
 from rlhf.data import formats
 from rlhf.data.turns import SPELLINGS
-from rlhf.flags.groups import Function, RowSource, ScoringFlags, require
+from rlhf.flags.base import Function, RowSource, require
+from rlhf.flags.rewards import ScoringFlags
 from rlhf.messages import UserError, first_line, notice
 from rlhf.pretrained.written import is_run_output
 
@@ -31,6 +32,7 @@ class Rows:
     read: Callable[[], Iterator[tuple[str, Any]]]  # (place, row), from the start each time
     digest: Callable[[], str]  # changes whenever the rows do
     paths: list[Path] = field(default_factory=list)  # if our own readers read them
+    can_pickle: bool = True  # rows from Python may hold any object
 
 
 def from_files(
@@ -87,6 +89,15 @@ def from_paths(
         return str([digests, encoding])
 
     return Rows(name, read, digest, paths)
+
+
+def first_of(rows: Rows, count: int) -> Rows:
+    """The first rows or, if there are no more than that, `rows` itself."""
+    first = list(itertools.islice(rows.read(), count + 1))
+    if len(first) <= count:
+        return rows
+    name = f"the first {count} rows of {rows.name}"
+    return Rows(name, lambda: iter(first[:count]), lambda: str(first), [], False)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -196,7 +207,7 @@ def from_list(name: str, rows: list[Any]) -> Rows:
     for place, row in zip(places, rows, strict=True):
         formats.check_size(row, place)
     rows = without_arrays(rows)
-    return Rows(name, lambda: zip(places, rows, strict=True), lambda: str(rows))
+    return Rows(name, lambda: zip(places, rows, strict=True), lambda: str(rows), [], False)
 
 
 def from_python(given: Any) -> tuple[Rows, Rows | None]:
@@ -221,7 +232,7 @@ def choose_splits(name: str, splits: dict[str, Rows]) -> tuple[Rows, Rows | None
 
 @functools.cache
 def import_file(path: Path) -> Any:
-    """Once in a run: `settle` clears the cache, so that the next run sees any edit."""
+    """Once in a run: `resolve` clears the cache, so that the next run sees any edit."""
     spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -248,6 +259,6 @@ def named_by_functions(args: Any) -> frozenset[str]:
     """The columns that the reward and reply functions name, in lower case."""
     specs = args.reward_functions().values() if isinstance(args, ScoringFlags) else []
     functions = [load_function(spec, "--reward_fn") for spec in specs]
-    if reply := getattr(args, "reply_fn", None):
-        functions.append(load_function(reply, "--reply_fn"))
+    if args.reply_fn:
+        functions.append(load_function(args.reply_fn, "--reply_fn"))
     return frozenset(name.lower() for f in functions for name in inspect.signature(f).parameters)

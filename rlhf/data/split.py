@@ -15,6 +15,7 @@ from rlhf.data.store import Store, keys_of
 from rlhf.flags.groups import MIN_EVAL_SAMPLES, TrainingFlags
 from rlhf.messages import UserError, notice, say
 
+Split = tuple[np.ndarray, np.ndarray]
 MOST_HELD_OUT = 512  # prompts, by default
 
 
@@ -25,19 +26,30 @@ def held_out_count(prompts: int, percentage: float | None) -> int:
     return min(max(prompts // 20, MIN_EVAL_SAMPLES), max(prompts // 5, 1), MOST_HELD_OUT)
 
 
-def hold_out(store: Store, args: TrainingFlags) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(store: Store, args: TrainingFlags) -> Split:
     """The indices of the examples to train on, and of those held out."""
-    percentage, keys = args.validation_split_percentage, store.row_numbers
-    largest = float(len(store))  # the examples that one key may have, and be held out
-    if args.data_version > 2:  # a prompt that very many rows have, such as "Hi", stays in training
-        largest = min(len(store) / 2, MOST_HELD_OUT if percentage is None else math.inf)
-        keys = store.prompt_keys
-        if np.unique(keys, return_counts=True)[1].min() > largest:
-            keys = store.row_keys  # the prompts tell no rows apart, so only copies can leak
-            if percentage != 0 and args.data_version > 3 and len(store[0].record.pair) == 2:
-                return hold_out_answers(store, args)
+    keys, largest = keys_to_split_by(store, args)
+    is_pair = len(store[0].record.pair) == 2
+    if keys is store.row_keys and is_pair and args.validation_split_percentage != 0:
+        return hold_out_answers(store, args)
+    return hold_out_keys(keys, largest, args)
+
+
+def keys_to_split_by(store: Store, args: TrainingFlags) -> tuple[np.ndarray, float]:
+    """A key for each example, and the most examples that a held-out key may have.
+
+    A prompt that very many rows have, such as "Hi", stays in training. If all are like that, the
+    prompts tell no rows apart, and only copies of a whole row can leak.
+    """
+    most = MOST_HELD_OUT if args.validation_split_percentage is None else math.inf
+    largest = min(len(store) / 2, most)
+    has_rare_prompt = np.unique(store.prompt_keys, return_counts=True)[1].min() <= largest
+    return store.prompt_keys if has_rare_prompt else store.row_keys, largest
+
+
+def hold_out_keys(keys: np.ndarray, largest: float, args: TrainingFlags) -> Split:
     _, firsts, sizes = np.unique(keys, return_index=True, return_counts=True)
-    count = min(held_out_count(len(firsts), percentage), len(firsts) - 1)
+    count = min(held_out_count(len(firsts), args.validation_split_percentage), len(firsts) - 1)
     firsts = firsts[sizes <= largest]
     chosen = np.random.RandomState(args.seed).permutation(np.sort(firsts))[:count]
     held = np.isin(keys, keys[chosen])
@@ -54,7 +66,7 @@ def has_answer(store: Store, indices: np.ndarray, keys: set[int]) -> np.ndarray:
     return np.array([not keys.isdisjoint(answer_keys(store[i].record)) for i in indices], bool)
 
 
-def hold_out_answers(store: Store, args: TrainingFlags) -> tuple[np.ndarray, np.ndarray]:
+def hold_out_answers(store: Store, args: TrainingFlags) -> Split:
     """For pairs with too few prompts to hold any out. No answer stands on both sides."""
     groups = list(groups_of(store, np.arange(len(store))).values())
     count = min(held_out_count(len(groups), args.validation_split_percentage), len(groups) - 1)
@@ -76,7 +88,7 @@ def without(rows: Rows, held: Rows, args: TrainingFlags, is_known: IsKnown) -> R
     """The training files less those of `held`, which a folder or glob may include; or None."""
     held_paths = {path.resolve() for path in held.paths}
     rest = [path for path in rows.paths if path.resolve() not in held_paths]
-    if rest == rows.paths or args.data_version < 3:
+    if rest == rows.paths:
         return rows
     if not rest:
         return None

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from rlhf.data.cuts import Cutter, Item, prompt_length
 from rlhf.data.layouts import Record, reward_of
 from rlhf.data.templates import USER, Template
 from rlhf.data.turns import Skip, Turn, as_turns, has_text, is_trained
-from rlhf.flags.groups import DATA_VERSION
 
 FEW_ANSWERS = 8
 # Each sequence of a conversation repeats its history, so their total grows as the square.
@@ -155,7 +153,6 @@ class Encoder:
     max_length: int
     max_prompt_length: int
     reward_column: str = "reward"
-    version: int = DATA_VERSION  # lower only for the run of an old checkpoint
     stop_tokens: list[str] = field(default_factory=list)  # those of the model's generation config
 
     def uses_chat(self, record: Record) -> bool:
@@ -167,6 +164,9 @@ class Encoder:
         ends = dict.fromkeys([template.end, template.call_end, self.typed.end])
         return template.tokenizer.convert_tokens_to_ids(list(ends))
 
+    def is_wrapped(self, prompt: str) -> bool:
+        return self.chat.has_wrapped(prompt)
+
     def prepare(self, record: Record) -> tuple[Cutter, list[Turn], list[Turn]]:
         """The row's template and lengths, the turns that it gives as a prompt, and the rest."""
         prompt, rest = record.turns[: record.n_prompt], record.turns[record.n_prompt :]
@@ -177,20 +177,18 @@ class Encoder:
         is_chat, lengths = self.uses_chat(record), (self.max_length, self.max_prompt_length)
         template = self.chat if is_chat else self.typed
         asked = [turn for turn in prompt + rest if turn["role"] == "user"]
-        is_wrapped = self.chat.has_wrapped if self.version > 3 else self.chat.has_cue
-        if is_chat and self.version > 2 and is_wrapped(asked[0]["content"]):
+        if is_chat and self.is_wrapped(asked[0]["content"]):
             if len(asked) > 1 or record.tools or (prompt + rest)[0] is not asked[0]:
                 raise Skip("a turn holds the template's markers, and others stand beside it")
             template, is_chat = self.typed.ending_like(self.chat), False
         cutter = Cutter(record, template.for_row(record), *lengths, is_chat)
-        cutter.spares_headers = self.version > 1
-        cutter.most_sequences = MOST_SEQUENCES if self.version > 2 else sys.maxsize
+        cutter.most_sequences = MOST_SEQUENCES
         return cutter, prompt, rest
 
     def check_ends(self, answers: list[Turn]) -> None:
         """An end token inside an answer would teach the model to stop there."""
         ends = [self.chat.end, self.chat.call_end, self.typed.end, *self.stop_tokens]
-        for answer in answers if self.version > 3 else []:
+        for answer in answers:
             others = [answer.get("reasoning_content", ""), answer.get("tool_calls", [])]
             for end in filter(None, ends):
                 if end in answer["content"].rstrip().removesuffix(end) or end in str(others):
@@ -220,7 +218,7 @@ class Encoder:
 
     def check_sides_differ(self, item: Item) -> Item:
         chosen, rejected = item.example.sequences
-        if chosen.ids == rejected.ids and self.version > 1:
+        if chosen.ids == rejected.ids:
             cause = (
                 "the cut. Raise --max_length" if item.was_cut else "the template and the tokenizer"
             )

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from rlhf.attention import Packing, packed_inputs
 from rlhf.batch import Example, Sequence, collate
+from rlhf.compat.internals import attention_of
 from rlhf.fast.balancing import balanced_split
 from rlhf.fast.gpu_packing import packing_for
 from rlhf.fast.long_rows import outputs_one_by_one
@@ -185,7 +186,7 @@ def register_attention() -> str:
 
 def pack_if_exact(model: Backbone) -> str | None:
     """Switch `model` to packed rows, or leave it padded and return the reason."""
-    stock = model.net.config._attn_implementation
+    stock = attention_of(model.net.config)
     model.packing = packing_for
     model.packed, model.window = True, math.inf  # for the trial
     reason = why_not_packed(model)
@@ -193,7 +194,7 @@ def pack_if_exact(model: Backbone) -> str | None:
     model.window = min(attention_window(model), limit := batch_limit(model))
     if limit < math.inf:
         model.outputs_at = partial(outputs_one_by_one, limit)
-    if model.net.config._attn_implementation != stock and not model.packed:
+    if attention_of(model.net.config) != stock and not model.packed:
         model.net.set_attn_implementation(stock)
     return reason
 
@@ -203,7 +204,7 @@ def why_not_packed(model: Backbone) -> str | None:
     config = model.net.config.get_text_config()
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention scale depends on a token's place in the batch"
-    if not model.net.is_backend_compatible() or config._attn_implementation != "sdpa":
+    if not model.net.is_backend_compatible() or attention_of(config) != "sdpa":
         return "its attention cannot be replaced"
 
     a, b, c = ordinary_tokens(model)

@@ -3,88 +3,16 @@
 A subclass that only changes a default keeps the flag's help and checks.
 """
 
-import importlib.util
-import math
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Self, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
+from rlhf.flags.base import Flags, Function, RowSource, flag, require
+from rlhf.flags.rewards import ScoringFlags
 from rlhf.messages import UserError, n_ranks, notice
 
-DATA_VERSION = 4
 LOGGED_ROLLOUTS = 8
 MIN_EVAL_SAMPLES = 64
-MODEL_PART = "model"  # the reward model's name in a combined reward
-
-RowSource = str | Collection[Any]  # from Python, also a list of rows or a `datasets.Dataset`
-Function = str | Callable[..., Any]  # FILE.py:NAME or, from Python, the function itself
-
-
-def flag(default: Any, help: str, **rules: Any) -> Any:
-    """A dataclass field that is a command-line flag. These rules are understood:
-
-    aliases       other names for the flag
-    choices       the allowed values
-    at_least, above, at_most, below
-                  bounds on the value
-    commas        a list may be typed as a,b
-    repeatable    giving the flag again adds to its list
-    path          a config file may give it relative to that file
-    may_change    it may differ when a run resumes
-    model         it names a model, whose weights must not change when a run resumes
-    in_old_runs   its value in checkpoints that lack it, or a function from their settings to that
-    """
-    metadata = {"help": help, **rules}
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
-
-
-def function_name(function: Function) -> str:
-    if isinstance(function, str):
-        return function
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def require(package: str, why: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise UserError(f"{why} needs {package}. Install it with: pip install {package}")
-
-
-@dataclass
-class Flags:
-    given: frozenset[str] = frozenset()  # the names set by the command, its config or the call
-    # The flags that `complete` has filled in, each with its value before and after.
-    filled: dict[str, tuple[Any, Any]] = field(default_factory=dict, repr=False, compare=False)
-
-    is_complete = False  # not a flag: whether `values.complete` has seen these
-
-    def __new__(cls, *values: Any, **named: Any) -> Self:
-        flags = super().__new__(cls)
-        vars(flags)["keywords"] = frozenset(named)
-        return flags
-
-    def __post_init__(self) -> None:
-        keywords = vars(self).pop("keywords")
-        if "given" not in keywords:  # else this is a copy, by `dataclasses.replace`
-            self.given = keywords
-
-    def check(self) -> None:
-        """Refuse contradictions, and fill in the defaults that depend on other flags."""
-
-    def is_chosen(self, name: str) -> bool:
-        """Whether a flag was given, passed to the constructor, or has a script's own default."""
-        # `stock` holds this library's own default, before any script overrides it.
-        ours = (group for group in type(self).__mro__ if group.__module__ == __name__)
-        stock = next((flags for group in ours if hasattr(flags := group(), name)), type(self))
-        return name in self.given or getattr(self, name) != getattr(stock, name)
-
-    def exclusive(self, *names: str) -> None:
-        used = [f"--{name}" for name in names if getattr(self, name)]
-        if len(used) > 1:
-            raise UserError(f"{' and '.join(used)} contradict each other. Give only one of them.")
 
 
 # fmt: off
@@ -125,11 +53,11 @@ class ModelFlags(Flags):
                                             'as {"enable_thinking": false}', may_change=True)
     template_date: str | None = flag(None, "YYYY-MM-DD, for a template that writes the date. "
                                      "Default: the day the run began", may_change=True)
-    data_version: int = flag(DATA_VERSION, "version of the rules for reading, splitting and "
-                             "shuffling rows. A resumed run keeps its own", at_least=1,
-                             at_most=DATA_VERSION)
 
-    source = cast(Any, None)  # not a flag: where `settle` has found the model's files
+    source = cast(Any, None)  # not a flag: where `resolve` has found the model's files
+    # The loaders also read these, which only some groups or scripts declare as flags.
+    max_steps = reply_fn = reward_input = cast(Any, None)
+    reward_column, nll_on_prompt = "reward", False
 
     def check(self) -> None:
         super().check()
@@ -182,7 +110,7 @@ class TuningFlags(ModelFlags):
         if by_default and self.num_layers_unfrozen >= 0:
             self.use_peft = by_default = False
         if self.merge_lora is None:  # a user who did not ask for an adapter gets a whole model
-            self.merge_lora = by_default and getattr(self, "max_steps", None) != 0
+            self.merge_lora = by_default and self.max_steps != 0
         if self.use_peft and self.num_layers_unfrozen >= 0:
             raise UserError("--use_peft and --num_layers_unfrozen both choose what trains. "
                             "Give only one of them.")
@@ -215,10 +143,11 @@ class DataFlags(Flags):
                                                      at_least=0, below=100)
     max_skipped_percentage: float = flag(50.0, "stop if more than this percentage of the rows "
                                          "cannot be used", at_least=0, at_most=100,
-                                         may_change=True, in_old_runs=100.0)
+                                         may_change=True)
     max_train_samples: int | None = flag(None, "train on only the first N examples", at_least=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most N examples", at_least=1)
-    preprocessing_num_workers: int = flag(1, "number of processes that tokenize", at_least=1,
+    preprocessing_num_workers: int = flag(0, "number of processes that tokenize. Default: one for "
+                                          "each core, for large data on Linux", at_least=1,
                                           may_change=True)
     preview: int = flag(0, "print N examples as the model will see them, and exit", at_least=0,
                         may_change=True)
@@ -226,10 +155,6 @@ class DataFlags(Flags):
     def check(self) -> None:
         super().check()
         self.exclusive("dataset_name", "train_file")
-        only_evaluates = getattr(self, "max_steps", None) == 0 and self.validation_file
-        if not (self.dataset_name or self.train_file or only_evaluates):
-            raise UserError("no data. Give --train_file or --dataset_name, or --config with one of "
-                            "recipes/.")
 
 
 @dataclass
@@ -262,7 +187,7 @@ class OptimizerFlags(Flags):
     shard_optimizer: bool = flag(False, "divide AdamW's state over the ranks (ZeRO stage 1)",
                                  may_change=True)
 
-    learning_rate_at_7b = 1e-5  # not a flag: `settle` scales it to the model, and to LoRA
+    learning_rate_at_7b = 1e-5  # not a flag: `resolve` scales it to the model, and to LoRA
 
     def check(self) -> None:
         super().check()
@@ -355,74 +280,7 @@ class EvalFlags(Flags):
                                     "rollouts.jsonl, if the script writes it", at_least=0,
                                     may_change=True)
 
-
-@dataclass
-class ScoringFlags(Flags):
-    """reward"""
-
-    reward_model_name_or_path: str | None = flag(None, "a sequence classifier that scores sampled "
-                                                 "answers", model=True)
-    reward_label: str | None = flag(None, "the label to score, if the classifier has several")
-    reward_as_probability: bool = flag(False, "score the label's probability, not its log-odds")
-    reward_input: str | None = flag(None, "the reward model's input format. Default: as it was "
-                                    "trained here; else chat if it has a template, pair for an "
-                                    "encoder, or text",
-                                    choices=["pair", "text", "completion", "chat"])
-    reward_fn: Function | list[Function] | None = flag(None, "FILE.py:NAME of fn(prompts, "
-                                                       "completions, **columns), which scores "
-                                                       "sampled answers. Several are summed",
-                                                       path=True, repeatable=True)
-    reward_over_reference: bool = flag(False, "subtract the score of the answer that the data "
-                                       "gives for the same prompt")
-    reward_weights: list[str] = flag([], "NAME=WEIGHT for a part of the reward. NAME is a "
-                                     "function's name, or the word model. The default weight is 1; "
-                                     "at 0, that part is only logged", commas=True, repeatable=True)
-
-    @property
-    def has_reward(self) -> bool:
-        return bool(self.reward_fn or self.reward_model_name_or_path)
-
-    def reward_functions(self) -> dict[str, Function]:
-        """Each function under the name that logs it: NAME; or, if that is taken, FILE.NAME or,
-        for a function given from Python, NAME.POSITION."""
-        given = self.reward_fn if isinstance(self.reward_fn, list) else [self.reward_fn]
-        specs = [spec for spec in given if spec]
-        places = [function_name(spec).rpartition(":") for spec in specs]
-        taken = [name for _, _, name in places]
-        taken += [MODEL_PART] if self.reward_model_name_or_path else []
-        functions = {}
-        for position, (spec, (file, _, name)) in enumerate(zip(specs, places, strict=True), 1):
-            if taken.count(name) > 1:
-                name = f"{Path(file).stem}.{name}" if file else f"{name}.{position}"
-            functions[name] = spec
-        if len(functions) < len(specs):
-            raise UserError(f"--reward_fn {' '.join(map(function_name, specs))}: two have the same "
-                            "file and function name. Drop or rename one; to weigh it more, use "
-                            "--reward_weights.")
-        return functions
-
-    def weights_by_name(self) -> dict[str, float]:
-        """The weight of every part of the reward."""
-        names = [*self.reward_functions(), *[MODEL_PART] * bool(self.reward_model_name_or_path)]
-        weights: dict[str, float] = {}
-        for pair in self.reward_weights:
-            name, _, number = (part.strip() for part in pair.partition("="))
-            try:
-                weight = float(number)
-            except ValueError:
-                weight = math.nan
-            if name not in names or name in weights or not math.isfinite(weight):
-                raise UserError(f"--reward_weights {pair}: write NAME=NUMBER, once for each name. "
-                                f"The reward's names are: {', '.join(names) or 'none'}.")
-            weights[name] = weight
-        return dict.fromkeys(names, 1.0) | weights
-
-    def check(self) -> None:
-        super().check()
-        self.weights_by_name()
-        for name in ("reward_label", "reward_as_probability", "reward_input"):
-            if getattr(self, name) and not self.reward_model_name_or_path:
-                raise UserError(f"--{name} needs --reward_model_name_or_path. Add it, or drop it.")
+    has_exact_eval_count = False  # not a flag: true if the user or script set num_eval_prompts
 # fmt: on
 
 
@@ -433,94 +291,15 @@ class InferenceFlags(ScoringFlags, SamplingFlags, ModelFlags):
 
 @dataclass
 class TrainingFlags(RunFlags, OptimizerFlags, DataFlags, TuningFlags):
-    pass
+    def check(self) -> None:
+        super().check()
+        only_evaluates = self.max_steps == 0 and self.validation_file
+        if not (self.dataset_name or self.train_file or only_evaluates):
+            raise UserError(
+                "no data. Give --train_file or --dataset_name, or --config with one of recipes/."
+            )
 
 
 @dataclass
 class GenerativeFlags(ScoringFlags, EvalFlags, SamplingFlags, TrainingFlags):
     """For scripts that train a language model, and so can sample from it."""
-
-
-@dataclass
-class RolloutFlags(GenerativeFlags):
-    """training on the model's own samples"""
-
-    mini_batch_size: int = flag(
-        0, "rollouts in an update, over all ranks. It overrides --num_mini_batches", at_least=1
-    )
-    num_mini_batches: int = flag(
-        4,
-        "updates in an epoch. Each gets whole groups, so there are more if this does not divide "
-        "--batch_size",
-        at_least=1,
-        may_change=True,
-    )
-    missing_eos_penalty: float | None = flag(
-        None,
-        "subtracted from a truncated answer's score. Default: cap that score at the lowest score "
-        "of a finished answer",
-    )
-    # `Run.stops_early` applies these. The last three are TRL's.
-    max_step_kl: float = flag(
-        0.1,
-        "stop a step's updates once the KL per token from π_old exceeds this. 0: off",
-        at_least=0,
-        in_old_runs=0.0,
-    )
-    ratio_threshold: float = flag(
-        10.0, "stop a step's updates once the mean of π / π_old exceeds this", above=1
-    )
-    early_stopping: bool = flag(
-        False, "stop a step's updates once mean(log π_old − log π) exceeds 1.5 × --target_kl"
-    )
-    target_kl: float = flag(0.1, "the threshold of --early_stopping, and of nothing else", above=0)
-
-    # These mean something else, or allow less, in a script that trains on its samples.
-    batch_size: int = flag(
-        0, "prompts in a step, over all ranks. Default: per-device size × accumulation × ranks"
-    )
-    gradient_accumulation_steps: int = flag(
-        1, "multiplies the default --batch_size, and --mini_batch_size", may_change=False
-    )
-    temperature: float = flag(1.0, "sampling temperature, above 0")
-    top_k: int = flag(0, "must be 0, as rollouts must come from the policy itself")
-    top_p: float = flag(1.0, "must be 1, as rollouts must come from the policy itself")
-    num_eval_prompts: int = 256
-
-    @property
-    def trains_on_reward_model(self) -> bool:
-        return bool(self.reward_model_name_or_path and self.weights_by_name()[MODEL_PART])
-
-    @property
-    def rollouts_per_step(self) -> int:
-        return self.batch_size
-
-    @property
-    def shuffle_unit(self) -> int:
-        """The number of rollouts that a shuffle keeps together: a group."""
-        return self.rollouts_per_step // self.batch_size if self.data_version > 2 else 1
-
-    @property
-    def rollouts_per_update(self) -> int:
-        return self.mini_batch_size * self.gradient_accumulation_steps
-
-    def check(self) -> None:
-        super().check()
-        if not (self.has_reward or self.preview):
-            raise UserError("no reward. Give --reward_model_name_or_path or --reward_fn.")
-        if self.temperature == 0 or self.top_k or self.top_p < 1:
-            raise UserError(
-                "rollouts must come from the policy itself, or the gradient and the KL are wrong. "
-                "Drop --top_k and --top_p, and keep --temperature above 0."
-            )
-        parts = self.num_mini_batches * self.gradient_accumulation_steps
-        prompts = max(self.batch_size // parts, 1)
-        group_size = self.rollouts_per_step // self.batch_size
-        self.mini_batch_size = self.mini_batch_size or prompts * group_size
-        if self.rollouts_per_update > self.rollouts_per_step:
-            raise UserError(
-                f"--mini_batch_size × --gradient_accumulation_steps is {self.rollouts_per_update}, "
-                f"but a step has only {self.rollouts_per_step}. Lower them, or raise --batch_size."
-            )
-        if self.rollouts_per_update < n_ranks():
-            notice(f"an update has {self.rollouts_per_update} rollouts, so some ranks will idle")

@@ -11,7 +11,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from rlhf.flags.groups import Flags
+from rlhf.flags.base import Flags
 from rlhf.flags.values import (
     ALTERNATIVES,
     PACKAGE,
@@ -19,6 +19,7 @@ from rlhf.flags.values import (
     convert,
     declared,
     find_path,
+    is_shared,
     kind_of,
 )
 from rlhf.messages import UserError, notice
@@ -119,7 +120,7 @@ def build_parser(cls: type, show_all: bool) -> Parser:
     groups: dict[str | None, Any] = {}
     defaults, hints = cls(), typing.get_type_hints(cls)
     for name, (group, rules) in declared(cls).items():
-        is_own = group.__module__ != Flags.__module__
+        is_own = not is_shared(group)
         title = inspect.getdoc(group) if show_all or is_own else "common settings"
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
@@ -157,7 +158,8 @@ def advice(flag: str, known: list[str]) -> str:
     if ours := TRL_FLAGS.get(flag[2:]):
         elsewhere = "" if ours.split()[0] in known else ", which this script does not take"
         return f"That is TRL's, and ours is {ours}{elsewhere}."
-    return f"Did you mean {difflib.get_close_matches(flag, known, n=1, cutoff=0)[0]}?"
+    near = difflib.get_close_matches(flag[2:], [name[2:] for name in known], n=1, cutoff=0.7)
+    return f"Did you mean --{near[0]}?" if near else "This script has no flag like it."
 
 
 def read_words(parser: Parser, words: list[str]) -> dict[str, Any]:

@@ -13,7 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf.flags.groups import Flags, RolloutFlags, function_name
+from rlhf.compat.old_runs import upgrade
+from rlhf.flags.base import Flags, function_name
+from rlhf.flags.groups import RunFlags
+from rlhf.flags.rollouts import RolloutFlags
 from rlhf.messages import UserError
 
 PACKAGE = Path(__file__).parent.parent
@@ -53,6 +56,11 @@ def declared(cls: type) -> dict[str, tuple[type, dict[str, Any]]]:
                 group, inherited = found.get(name, (base, {}))
                 found[name] = (group, inherited | rules)
     return found
+
+
+def is_shared(group: type) -> bool:
+    """Whether a class of flags is this package's, and not a script's."""
+    return group.__module__.startswith("rlhf.flags.")
 
 
 def is_public(name: str) -> bool:
@@ -130,22 +138,19 @@ def recorded(args: Flags) -> dict[str, Any]:
 
 
 def as_of(record: dict[str, Any], cls: type) -> dict[str, Any]:
-    """A run's recorded settings, with the values that flags added since then stood at."""
-    # Until it was a flag, the version of the data's rules was that of the format.
-    stored = {"data_version": record.get("format", 1)} | record["settings"]
-    defaults, settings = recorded(cls()), {}
-    for name, (_, rules) in declared(cls).items():
-        value = stored.get(name, defaults[name])
-        if stored.get(name) is None and "in_old_runs" in rules:
-            value = old(stored) if callable(old := rules["in_old_runs"]) else old
-        settings[name] = value
-    return settings
+    """The value of each of these flags in a recorded run."""
+    stored, implied = record["settings"], record["implied"]
+    stored = stored | {name: x for name, x in implied.items() if stored.get(name) is None}
+    return {name: stored.get(name, default) for name, default in recorded(cls()).items()}
 
 
-def stored_record(folder: Path) -> dict[str, Any]:
-    """That of the newest run in the folder. The run reports any damage."""
+def resumed_record(args: Flags) -> dict[str, Any]:
+    """That of the run which these flags resume, or {}. The run reports any damage."""
+    if not (isinstance(args, RunFlags) and args.resume and args.output_dir):
+        return {}
+    folder = Path(args.output_dir)
     with suppress(OSError, ValueError):
-        return json.loads((folder / REPLACING).read_bytes())
+        return upgrade(json.loads((folder / REPLACING).read_bytes()))
     checkpoints = [p for p in folder.glob("checkpoint-*") if re.fullmatch(r"\D+\d+", p.name)]
     checkpoints.sort(key=lambda path: int(path.name.rpartition("-")[2]), reverse=True)
     for path in [*(checkpoint / "state.json" for checkpoint in checkpoints), folder / "rlhf.json"]:
@@ -153,27 +158,31 @@ def stored_record(folder: Path) -> dict[str, Any]:
             record = dict(json.loads(path.read_bytes()))
             with suppress(OSError, ValueError):  # a later launch may have made the run longer
                 record["settings"] = dict(json.loads((folder / "args.json").read_bytes()))
-            return record
+            return upgrade(record)
     return {}
 
 
-def inherit(args: Any) -> None:
+def inherit(args: Flags) -> None:
     """A resumed run takes from its checkpoint every setting that it is not given."""
-    record = stored_record(Path(args.output_dir))
+    record = resumed_record(args)
     stored = record.get("settings")
-    if not stored or stored.keys() - {*declared(type(args)), "script", "run", "versions"}:
-        return  # another script has made it, which the run will say
+    if not stored or stored.keys() - declared(type(args)).keys():
+        return  # if another script has made it, the run will say so
     displaced = {other for name in args.given for other in ALTERNATIVES.get(name, [])}
     for name, value in as_of(record, type(args)).items():
         if name not in args.given | displaced | NEVER_INHERITED and FROM_PYTHON not in str(value):
             setattr(args, name, value)
 
 
+def values_of(args: Flags) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in declared(type(args))}
+
+
 def complete(args: Flags) -> None:
-    """Check the given flags, and fill in all that follows without the model. It acts only once."""
-    if args.is_complete:
+    """Check the given flags, and fill in all that follows from them without the model."""
+    if values_of(args) == {name: after for name, (_, after) in args.filled.items()}:
         return
-    # In a `dataclasses.replace` of complete flags, the defaults are worked out again.
+    # Some flag has changed since they were last filled in, so work the defaults out again.
     for name, (before, after) in args.filled.items():
         if getattr(args, name) == after:
             setattr(args, name, before)
@@ -182,11 +191,7 @@ def complete(args: Flags) -> None:
         if (value := getattr(args, name)) != getattr(defaults, name):
             setattr(args, name, as_typed(name, value, hints[name], rules))
             args.given |= {name}  # it may have been assigned, or set by `dataclasses.replace`
-    given = dict(vars(args))
-    if getattr(args, "resume", False) and getattr(args, "output_dir", ""):
-        inherit(args)
+    asked = values_of(args)
+    inherit(args)
     args.check()
-    args.filled = {
-        name: (x, vars(args)[name]) for name, x in given.items() if x is not vars(args)[name]
-    }
-    args.is_complete = True
+    args.filled = {name: (x, getattr(args, name)) for name, x in asked.items()}

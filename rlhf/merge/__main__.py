@@ -18,7 +18,7 @@ from rlhf.pretrained.load import load_net, refuse_unmergeable
 from rlhf.pretrained.save import save_model, stop_as_adapter_does
 from rlhf.pretrained.source import Source
 from rlhf.run import launch
-from rlhf.run.folder import disk_errors
+from rlhf.run.saving.folder import disk_errors
 
 
 @dataclass
@@ -36,14 +36,16 @@ def main(args: Args) -> Path:
         raise UserError("give a folder that does not exist yet as --output_dir.")
     if not source.adapter:
         raise UserError(f"{source.name} is a whole model already. Give an adapter.")
-    tokenizer = source.tokenizer(args.tokenizer_name_or_path)
+    tokenizer = source.load_tokenizer(args.tokenizer_name_or_path)
     is_classifier = read_json(source.folder() / "adapter_config.json").get("task_type") == "SEQ_CLS"
-    net, _ = load_net(args, source, tokenizer, is_classifier)
-    refuse_unmergeable(net)
+    loaded, _ = load_net(args, source, tokenizer.tokenizer, is_classifier)
+    refuse_unmergeable(loaded)
     if is_classifier:
-        net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        loaded.net.config.get_text_config().pad_token_id = tokenizer.tokenizer.pad_token_id
     else:
-        stop_as_adapter_does(net, source)
+        stop_as_adapter_does(loaded.net, source)
+    model = Backbone(loaded.net, torch.float32)
+    model.loaded = loaded
 
     dtype = getattr(torch, args.save_dtype)
     usage = source.usage() | {"sampling": source.sampling()}
@@ -51,7 +53,7 @@ def main(args: Args) -> Path:
     try:
         with disk_errors(output, partial, "Make room, then run the same command again."):
             partial.mkdir(parents=True)
-            save_model(Backbone(net, torch.float32), tokenizer, usage, partial, dtype, merge=True)
+            save_model(model, tokenizer, usage, partial, dtype, merge=True)
             if heads := source.file(HEADS):
                 shutil.copyfile(heads, partial / HEADS)
             partial.rename(output)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from rlhf.flags.groups import TuningFlags
+from rlhf.flags.groups import RunFlags, TuningFlags
 from rlhf.flags.values import REPLACING
 from rlhf.lora import LoRA, add_lora, is_linear, is_transposed, merge_lora
 from rlhf.messages import UserError, notice
@@ -27,6 +27,7 @@ from rlhf.pretrained.layout import (
     own_paths,
     stored_name,
 )
+from rlhf.pretrained.loaded import LoadedModel
 from rlhf.pretrained.source import Source, loading
 
 PREFIX = "base_model.model."
@@ -71,32 +72,37 @@ def is_bypassed(net: Any, name: str) -> bool:
 
 def resumed_targets(args: TuningFlags) -> list[str] | None:
     """A resumed run keeps its checkpoint's targets, even if the default has changed since."""
-    folder = Path(getattr(args, "output_dir", ""))
-    if not getattr(args, "resume", False) or (folder / REPLACING).exists():
+    if (
+        not (isinstance(args, RunFlags) and args.resume)
+        or Path(args.output_dir, REPLACING).exists()
+    ):
         return None
-    for path in sorted(folder.glob("checkpoint-*/adapter_config.json")):
+    for path in sorted(Path(args.output_dir).glob("checkpoint-*/adapter_config.json")):
         with suppress(ValueError):  # the run reports a damaged checkpoint, and passes over it
             return read_json(path)["target_modules"]
     return None
 
 
-def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> dict[str, Any]:
+def new_adapter_config(
+    loaded: LoadedModel, args: TuningFlags, also_train: list[str]
+) -> dict[str, Any]:
+    net = loaded.net
     in_blocks = set(blocks_of(net).modules())
     linear = [name for name, m in net.named_modules() if m in in_blocks and is_adaptable(m)]
     linear = [name for name in linear if not is_bypassed(net, name)]
     short = sorted({name.rpartition(".")[2] for name in linear})
     for flag in ("target_modules", "modules_to_save"):
         for pattern in getattr(args, flag):
-            found = of_language(net, matching(net, [pattern]))
+            found = of_language(net, matching(loaded, [pattern]))
             if not found and pattern not in ("all", "all-linear"):
                 raise UserError(f"--{flag} {pattern} matches no module. Try {', '.join(short)}.")
     targets = [name for name in args.target_modules if name not in ("all", "all-linear")]
     if targets != args.target_modules or not targets:
-        targets += short if matching(net, short) == linear else linear
-    if (own := of_language(net, found := matching(net, targets))) != found:
+        targets += short if matching(loaded, short) == linear else linear
+    if (own := of_language(net, found := matching(loaded, targets))) != found:
         targets = own
     targets = resumed_targets(args) or targets
-    if bypassed := [name for name in matching(net, targets) if is_bypassed(net, name)]:
+    if bypassed := [name for name in matching(loaded, targets) if is_bypassed(net, name)]:
         notice(f"the model may bypass LoRA on {bypassed[0]}, and peft may refuse such an adapter")
     whole = sorted({*args.modules_to_save, *also_train})
     return {
@@ -106,15 +112,18 @@ def new_adapter_config(net: Any, args: TuningFlags, also_train: list[str]) -> di
         "lora_alpha": args.lora_alpha,
         "lora_dropout": args.lora_dropout,
         "target_modules": targets,
-        "modules_to_save": whole + also_ending_in(net, whole, whole) or None,
-        "fan_in_fan_out": any(is_transposed(net.get_submodule(n)) for n in matching(net, targets)),
+        "modules_to_save": whole + also_ending_in(loaded, whole, whole) or None,
+        "fan_in_fan_out": any(
+            is_transposed(net.get_submodule(n)) for n in matching(loaded, targets)
+        ),
     }
 
 
-def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -> None:
-    """Freeze the model, add the adapter, and note its config as `net.adapter_config`."""
+def attach(loaded: LoadedModel, config: dict[str, Any], targets: list[str] | None = None) -> None:
+    """Freeze the model, and add the adapter."""
+    net = loaded.net
     net.requires_grad_(False)
-    saved = matching(net, config.get("modules_to_save") or [])
+    saved = matching(loaded, config.get("modules_to_save") or [])
     for name in saved:  # copied, as in peft, which unties a tied head from the embedding
         module = copy.deepcopy(net.get_submodule(name))
         if not all(p.is_floating_point() for p in module.parameters()):
@@ -122,53 +131,55 @@ def attach(net: Any, config: dict[str, Any], targets: list[str] | None = None) -
                 f"{name} is quantized and cannot train. Drop it from --modules_to_save."
             )
         net.set_submodule(name, module.float().requires_grad_())
-    targets = matching(net, config["target_modules"]) if targets is None else targets
+    targets = matching(loaded, config["target_modules"]) if targets is None else targets
     targets = [t for t in targets if not any(f"{t}.".startswith(f"{name}.") for name in saved)]
     for name in targets:
         if not is_adaptable(net.get_submodule(name)):
             raise UserError(f"{name} is not a plain linear layer. Move it to --modules_to_save.")
     add_lora(net, targets, config["r"], config["lora_alpha"], config.get("lora_dropout", 0.0))
-    net.adapter_config, net.carried_weights = config, resized_weights(net)
+    loaded.adapter_config, loaded.carried_weights = config, resized_weights(loaded)
 
 
 def trained_state(net: Any) -> dict[str, torch.Tensor]:
     return {PREFIX + name: p.detach() for name, p in net.named_parameters() if p.requires_grad}
 
 
-def resized_weights(net: Any) -> dict[str, torch.Tensor]:
+def resized_weights(loaded: LoadedModel) -> dict[str, torch.Tensor]:
     """Those that do not train and yet differ from the base's, as the vocabulary has grown."""
-    if len(net.get_input_embeddings().weight) == net.origin.vocabulary:
+    net = loaded.net
+    if len(net.get_input_embeddings().weight) == loaded.vocabulary:
         return {}
     weights = {PREFIX + name: net.get_parameter(name) for name in embedding_names(net)}
     return {key: p.detach() for key, p in weights.items() if not p.requires_grad}
 
 
-def fit_vocabulary(net: Any, source: Source) -> None:
+def fit_vocabulary(loaded: LoadedModel, source: Source) -> None:
     """An adapter that was trained on resized embeddings carries them, so take on their size."""
-    stored = read_weights(source, net)
+    net = loaded.net
+    stored = read_weights(source, loaded)
     for name in embedding_names(net):
         x = stored.get(PREFIX + name, stored.get(PREFIX + ".base.".join(name.rsplit(".", 1))))
         if x is not None and len(x) != len(net.get_parameter(name)):
             net.resize_token_embeddings(len(x), mean_resizing=False)
 
 
-def read_weights(source: Source, net: Any = None) -> dict[str, torch.Tensor]:
-    """Under the names that `net` has, whichever class the file was written for."""
+def read_weights(source: Source, loaded: LoadedModel | None = None) -> dict[str, torch.Tensor]:
+    """Under the names that the model has, whichever class the file was written for."""
     if not (path := source.file(ADAPTER)):
         raise UserError(f"{source.adapter} has no {ADAPTER}. Save it again, as safetensors.")
     with loading(f"the adapter {source.adapter}"):
         stored = {key.replace(".base_layer.", ".base."): x for key, x in load_file(path).items()}
     # Beside an embedding that trains whole, peft may save both copies that it keeps of it.
     spare = re.compile(r"\.(modules_to_save|original_module)\.")
-    paths = own_paths(net) if net is not None and has_tower(net) else {}
+    paths = own_paths(loaded) if loaded and has_tower(loaded) else {}
     paths = {PREFIX + other: PREFIX + own for other, own in paths.items()}
     return {moved(key, paths): x for key, x in stored.items() if not spare.search(key)}
 
 
-def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str, Any]:
+def without_tower(stored: dict[str, Any], loaded: LoadedModel, source: Source) -> dict[str, Any]:
     """Training on text leaves a vision tower as it was, so nothing is lost with it."""
-    modules = {PREFIX + name for name, _ in net.named_modules()}
-    base = functools.cache(net.origin.tensors)  # it opens every shard, and few adapters need it
+    modules = {PREFIX + name for name, _ in loaded.net.named_modules()}
+    base = functools.cache(loaded.tensors)  # it opens every shard, and few adapters need it
     absent = {
         key for key in stored if re.sub(r"\.(lora_.*|base\.\w+|\w+)$", "", key) not in modules
     }
@@ -187,29 +198,34 @@ def without_tower(stored: dict[str, Any], net: Any, source: Source) -> dict[str,
     return {key: x for key, x in stored.items() if key not in absent}
 
 
-def unlisted_modules(net: Any, listed: list[str], stored: dict[str, Any]) -> list[str]:
+def unlisted_modules(loaded: LoadedModel, listed: list[str], stored: dict[str, Any]) -> list[str]:
     """Those that the file holds whole, and that its config names only by the end of a word."""
     found = []
-    for name in also_ending_in(net, listed, [pattern.rpartition(".")[2] for pattern in listed]):
+    for name in also_ending_in(loaded, listed, [pattern.rpartition(".")[2] for pattern in listed]):
         keys = [key for key in stored if key.startswith(f"{PREFIX}{name}.")]
         if keys and not any(".lora_" in key for key in keys):
             found.append(name)
     return found
 
 
-def stored_targets(net: Any, config: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+def stored_targets(
+    loaded: LoadedModel, config: dict[str, Any], stored: dict[str, Any]
+) -> list[str]:
     """The layers that an adapter has weights for, and those that its config says it must have."""
-    named = matching(net, config["target_modules"])
-    targets = [name for name, _ in net.named_modules() if f"{PREFIX}{name}.lora_A.weight" in stored]
-    if not has_tower(net):  # beside one, the config may name the layers as another class does
+    named = matching(loaded, config["target_modules"])
+    targets = [
+        name for name, _ in loaded.net.named_modules() if f"{PREFIX}{name}.lora_A.weight" in stored
+    ]
+    if not has_tower(loaded):  # beside one, the config may name the layers as another class does
         targets = [name for name in targets if name in named]
     if all(config.get(key) is None for key in ("exclude_modules", "layers_to_transform")):
-        targets += [name for name in of_language(net, named) if name not in targets]
+        targets += [name for name in of_language(loaded.net, named) if name not in targets]
     return targets
 
 
-def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) -> None:
+def load_adapter(loaded: LoadedModel, source: Source, also_train: list[str] | None = None) -> None:
     """`also_train` names a new classifier's head, which trains whole beside the adapter."""
+    net = loaded.net
     with loading(f"the adapter {source.adapter}"):
         config = read_json(source.file("adapter_config.json") or "")
         if config.get("peft_type") != "LORA":
@@ -222,17 +238,17 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
                     f"{source.adapter} uses {key}={value}, which is not implemented here. "
                     "Merge it with peft, and give the merged model."
                 )
-        stored = read_weights(source, net)
+        stored = read_weights(source, loaded)
     if config.get("modules_to_save"):
-        config["modules_to_save"] += unlisted_modules(net, config["modules_to_save"], stored)
+        config["modules_to_save"] += unlisted_modules(loaded, config["modules_to_save"], stored)
     if also_train:
         whole = sorted({*(config.get("modules_to_save") or []), *also_train})
         config |= {"modules_to_save": whole, "task_type": "SEQ_CLS"}
         # A classifier has no use for what a language model's head learnt.
         stored = {key: x for key, x in stored.items() if not key.startswith(LM_HEADS)}
-    if has_tower(net):
-        stored = without_tower(stored, net, source)
-    attach(net, config, stored_targets(net, config, stored))
+    if has_tower(loaded):
+        stored = without_tower(stored, loaded, source)
+    attach(loaded, config, stored_targets(loaded, config, stored))
 
     wanted = trained_state(net)
     new = tuple(f"{PREFIX}{name}." for name in also_train or [])
@@ -242,7 +258,7 @@ def load_adapter(net: Any, source: Source, also_train: list[str] | None = None) 
     # Embeddings that the adapter carries replace the base's, and are saved with it again.
     carried = {PREFIX + name for name in embedding_names(net)} & stored.keys() - wanted.keys()
     wanted |= {key: frozen[key] for key in carried if frozen[key].shape == stored[key].shape}
-    net.carried_weights |= {key: stored[key].clone() for key in carried}
+    loaded.carried_weights |= {key: stored[key].clone() for key in carried}
     for key in stored.keys() - wanted.keys():  # peft may add copies of weights that never trained
         if key not in frozen or not torch.equal(stored[key].to(frozen[key]), frozen[key]):
             wrong.append(key)
@@ -268,23 +284,24 @@ def stored_labels(source: Source) -> int:
     return next((len(x) for key, x in stored.items() if key.endswith(heads)), 0)
 
 
-def save_adapter(net: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
-    base, revision = net.name_or_path, getattr(net, "revision", None)
+def save_adapter(loaded: LoadedModel, folder: Path, dtype: torch.dtype | None = None) -> None:
+    net = loaded.net
+    base, revision = loaded.name, loaded.revision
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    state = {key.replace(".base.", ".base_layer."): x for key, x in net.carried_weights.items()}
+    state = {key.replace(".base.", ".base_layer."): x for key, x in loaded.carried_weights.items()}
     state |= {key: x.contiguous() for key, x in trained_state(net).items()}
     if dtype and all(x.abs().max() <= torch.finfo(dtype).max for x in state.values()):
         state = {key: x.to(dtype) for key, x in state.items()}
     elif dtype:
         notice(f"some weights are too large for {dtype}, so the adapter is saved unrounded")
-    config = net.adapter_config | {"base_model_name_or_path": base, "revision": revision}
-    if net.can_generate() and has_tower(net):
+    config = loaded.adapter_config | {"base_model_name_or_path": base, "revision": revision}
+    if net.can_generate() and has_tower(loaded):
         # In full, as short names might also match the vision tower's layers.
         adapted = [name for name, layer in net.named_modules() if isinstance(layer, LoRA)]
-        config["target_modules"] = [stored_name(net, name) for name in adapted]
-        whole = matching(net, config.get("modules_to_save") or [])
-        config["modules_to_save"] = [stored_name(net, name) for name in whole] or None
-        state = {PREFIX + stored_name(net, k.removeprefix(PREFIX)): x for k, x in state.items()}
+        config["target_modules"] = [stored_name(loaded, name) for name in adapted]
+        whole = matching(loaded, config.get("modules_to_save") or [])
+        config["modules_to_save"] = [stored_name(loaded, name) for name in whole] or None
+        state = {PREFIX + stored_name(loaded, k.removeprefix(PREFIX)): x for k, x in state.items()}
     write_tensors(folder / ADAPTER, state, {"format": "pt"})
     write_json(folder / "adapter_config.json", config)
 
@@ -296,9 +313,9 @@ def is_tied(net: Any) -> bool:
     return weight is net.get_input_embeddings().weight
 
 
-def merge_adapter(net: Any) -> None:
-    merge_lora(net)
-    del net.adapter_config
+def merge_adapter(loaded: LoadedModel) -> None:
+    merge_lora(loaded.net)
+    loaded.adapter_config = {}
 
 
 def set_lora_dropout(net: Any, dropout: float) -> None:

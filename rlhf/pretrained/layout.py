@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from rlhf.pretrained.loaded import LoadedModel
+
 
 def blocks_of(net: Any) -> nn.ModuleList:
     """The language model's layers, not a vision tower's."""
@@ -24,22 +26,23 @@ def embedding_names(net: Any) -> list[str]:
     return [name for weight in weights for name, p in names if p is weight]
 
 
-def has_tower(net: Any) -> bool:
+def has_tower(loaded: LoadedModel) -> bool:
     """Whether its checkpoint's own class also reads images."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as WITH_TOWER
 
-    return bool(getattr(net, "stored_paths", None)) or type(net.config) in WITH_TOWER
+    return bool(loaded.stored_paths) or type(loaded.net.config) in WITH_TOWER
 
 
-def own_paths(net: Any) -> dict[str, str]:
+def own_paths(loaded: LoadedModel) -> dict[str, str]:
     """Where the language model's parts lie in other classes, or once lay, and lie here."""
+    net = loaded.net
     names = {module: name for name, module in net.named_modules()}
     backbone = names[blocks_of(net)].rpartition(".")[0]
     parts = [name for name, _ in net.get_submodule(backbone).named_children()]
     places = ("model", "model.language_model", "language_model.model")
     paths = {f"{place}.{part}": f"{backbone}.{part}" for place in places for part in parts}
     paths |= {"language_model.lm_head": names.get(net.get_output_embeddings(), "lm_head")}
-    return paths | {stored: own for own, stored in net.stored_paths.items()}
+    return paths | {stored: own for own, stored in loaded.stored_paths.items()}
 
 
 def moved(name: str, paths: dict[str, str]) -> str:
@@ -50,12 +53,12 @@ def moved(name: str, paths: dict[str, str]) -> str:
     return name
 
 
-def stored_name(net: Any, name: str) -> str:
+def stored_name(loaded: LoadedModel, name: str) -> str:
     """Its name in the checkpoint's own class, which is the one that is served."""
-    return moved(name, getattr(net, "stored_paths", {}))
+    return moved(name, loaded.stored_paths)
 
 
-def matching(net: Any, patterns: list[str] | str) -> list[str]:
+def matching(loaded: LoadedModel, patterns: list[str] | str) -> list[str]:
     """Module names as peft matches them: by their last parts, or by one regular expression."""
 
     def matches(name: str) -> bool:
@@ -64,14 +67,16 @@ def matching(net: Any, patterns: list[str] | str) -> list[str]:
         return any(f".{name}".endswith(f".{pattern}") for pattern in patterns)
 
     return [
-        name for name, _ in net.named_modules() if matches(name) or matches(stored_name(net, name))
+        name
+        for name, _ in loaded.net.named_modules()
+        if matches(name) or matches(stored_name(loaded, name))
     ]
 
 
-def also_ending_in(net: Any, patterns: list[str], ends: list[str]) -> list[str]:
+def also_ending_in(loaded: LoadedModel, patterns: list[str], ends: list[str]) -> list[str]:
     """Those that peft does not match. It once took `norm` to mean `input_layernorm` too."""
-    names = [name for name, _ in net.named_modules() if name.endswith(tuple(ends))]
-    return sorted(set(names) - set(matching(net, patterns)))
+    names = [name for name, _ in loaded.net.named_modules() if name.endswith(tuple(ends))]
+    return sorted(set(names) - set(matching(loaded, patterns)))
 
 
 def of_language(net: Any, names: list[str]) -> list[str]:

@@ -10,16 +10,17 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rlhf.compat.internals import has_class_for
 from rlhf.fast import probes
 from rlhf.fast.compile import compile_blocks
 from rlhf.fast.compiled_packing import CompiledPacking
-from rlhf.flags.groups import ADAPTER_SHAPE, ModelFlags, TrainingFlags, TuningFlags
+from rlhf.flags.groups import ModelFlags, TrainingFlags, TuningFlags
 from rlhf.messages import UserError, notice
 from rlhf.model import Backbone, Policy, backbone_of
 from rlhf.pretrained import adapters
 from rlhf.pretrained.fingerprints import check_base
 from rlhf.pretrained.layout import blocks_of, embedding_names
-from rlhf.pretrained.origin import ModelOrigin
+from rlhf.pretrained.loaded import LoadedModel
 from rlhf.pretrained.source import Source, loading, position_limit
 from rlhf.pretrained.tensors import stays_fp32
 
@@ -59,7 +60,7 @@ def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
     if bf16_is_fast(device):
         return torch.bfloat16
     # As on a T4. Without a gradient scaler, training in float16 would underflow.
-    half = device.type == "cuda" and getattr(args, "has_grad_scaler", True)
+    half = device.type == "cuda" and (not isinstance(args, TuningFlags) or args.has_grad_scaler)
     return torch.float16 if half else torch.float32
 
 
@@ -72,7 +73,7 @@ def auto_class(source: Source, classifier: bool) -> Any:
         choices = [hf.AutoModelForCausalLM]
         choices += [] if config.is_encoder_decoder else [hf.AutoModelForImageTextToText]
     for auto in choices:
-        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
+        if has_class_for(auto, config) or auto.__name__ in getattr(config, "auto_map", {}):
             return auto
     kind = "sequence classifier" if classifier else "causal language model"
     raise UserError(
@@ -83,7 +84,7 @@ def auto_class(source: Source, classifier: bool) -> Any:
 
 def read_net(
     args: ModelFlags, source: Source, classifier: bool, **options: Any
-) -> tuple[Any, list[str]]:
+) -> tuple[LoadedModel, list[str]]:
     """The base model in its stored type, and the names of the weights that its files lack.
 
     It stays on the host until `place` has cast it. Only quantized weights load on the device.
@@ -112,19 +113,18 @@ def read_net(
             use_kernels=False,  # the hub's need a connection, and may have no backward
             **options | source.common,
         )
-    # A saved adapter must name these.
-    net.name_or_path, net.revision = source.base, source.revisions.get(source.base)
-    net.origin = ModelOrigin(net, folder, config, report)
-    net.stored_paths = stored_paths(net, config) if net.origin.is_text_part else {}
+    revision = source.revisions.get(source.base)
+    loaded = LoadedModel(net, source.base, revision, folder, config, report)
+    loaded.stored_paths = stored_paths(net, config) if loaded.is_text_part else {}
     missing = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-    return net, sorted(missing)
+    return loaded, sorted(missing)
 
 
 def stored_paths(net: Any, config: Any) -> dict[str, str]:
     """Where the backbone and the head of a language model lie in its checkpoint's own class."""
     from transformers import AutoModelForImageTextToText
 
-    if type(config) not in AutoModelForImageTextToText._model_mapping:
+    if not has_class_for(AutoModelForImageTextToText, config):
         return {}
     with torch.device("meta"):
         whole = AutoModelForImageTextToText.from_config(copy.deepcopy(config))
@@ -146,19 +146,20 @@ def load_net(
     tokenizer: Any,
     classifier: bool = False,
     new_head: bool = False,
-) -> tuple[Any, list[str]]:
+) -> tuple[LoadedModel, list[str]]:
     """The model with its adapter, if it has one, and the names of its modules with new weights."""
     labels = 1 if new_head else adapters.stored_labels(source) if classifier else 0
     options: dict[str, Any] = {"num_labels": labels} if labels else {}
     if labels == 1:  # the starting config may name a loss for several classes
         options["problem_type"] = None
-    net, missing = read_net(args, source, classifier, **options)
+    loaded, missing = read_net(args, source, classifier, **options)
     if classifier and missing and not labels:  # a config that lists no labels is taken to have two
-        del net
-        net, missing = read_net(args, source, classifier, num_labels=1)
+        del loaded
+        loaded, missing = read_net(args, source, classifier, num_labels=1)
+    net = loaded.net
     if source.adapter:
         check_base(source)
-        adapters.fit_vocabulary(net, source)
+        adapters.fit_vocabulary(loaded, source)
     grown, head = grow_vocabulary(net, tokenizer), []
     if new_head:
         children = net.named_children()
@@ -169,14 +170,14 @@ def load_net(
             report_random_head(args, source)
         head, missing = head + new, []
     if source.adapter:
-        adapters.load_adapter(net, source, also_train=head)
+        adapters.load_adapter(loaded, source, also_train=head)
         missing = [name for name in missing if not net.get_parameter(name).requires_grad]
     if missing:
         kind = "reward model, as train_reward.py makes" if classifier else "causal language model"
         raise UserError(
             f"{source.name} has no weights for {', '.join(missing[:4])}. Give a {kind}."
         )
-    return net, grown + head
+    return loaded, grown + head
 
 
 def report_random_head(args: ModelFlags, source: Source) -> None:
@@ -211,15 +212,16 @@ def grow_vocabulary(net: Any, tokenizer: Any) -> list[str]:
     return [name for name, module in net.named_modules() if module in grown]
 
 
-def refuse_unmergeable(net: Any) -> None:
-    if net.origin.is_quantized:
+def refuse_unmergeable(loaded: LoadedModel) -> None:
+    if loaded.is_quantized:
         raise UserError(
-            f"{net.name_or_path} is stored quantized, so no adapter can be merged into it. Keep "
+            f"{loaded.name} is stored quantized, so no adapter can be merged into it. Keep "
             "the adapter (--merge_lora false), or give the unquantized model."
         )
 
 
-def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
+def refuse_untrainable(loaded: LoadedModel, args: TuningFlags, source: Source) -> None:
+    net = loaded.net
     if is_quantized(net) and getattr(source.config(), "quantization_config", None):
         stored = f"{source.base} is stored quantized"
         if not net.hf_quantizer.is_trainable:
@@ -227,7 +229,7 @@ def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
         if not args.use_peft:
             raise UserError(f"{stored}, so only an adapter can train. Add --use_peft.")
     if args.merge_lora:
-        refuse_unmergeable(net)
+        refuse_unmergeable(loaded)
     config = net.config.get_text_config()
     if getattr(config, "output_router_logits", False) and not args.ignore_router_loss:
         raise UserError(
@@ -236,25 +238,25 @@ def refuse_untrainable(net: Any, args: TuningFlags, source: Source) -> None:
         )
 
 
-def choose_trained(net: Any, args: TuningFlags, source: Source, new: list[str]) -> None:
+def choose_trained(loaded: LoadedModel, args: TuningFlags, source: Source, new: list[str]) -> None:
     """`new` names the modules with fresh weights, which must train even under LoRA."""
-    refuse_untrainable(net, args, source)
+    net = loaded.net
+    refuse_untrainable(loaded, args, source)
     if args.use_peft and source.adapter:
-        if args.data_version > 2:  # dropout belongs to a run, and not to what an adapter has learnt
-            adapters.set_lora_dropout(net, args.lora_dropout)
-            net.adapter_config["lora_dropout"] = args.lora_dropout
-        if ignored := sorted(args.given & set(ADAPTER_SHAPE) - {"lora_dropout"}):
-            notice(f"--{', --'.join(ignored)}: no effect, as {source.adapter} keeps its own")
+        # Dropout belongs to a run, and not to what an adapter has learnt.
+        adapters.set_lora_dropout(net, args.lora_dropout)
+        loaded.adapter_config["lora_dropout"] = args.lora_dropout
         if frozen := [n for n in new if not next(net.get_submodule(n).parameters()).requires_grad]:
             raise UserError(
                 f"{', '.join(frozen)} must train, but the adapter {source.adapter} leaves that "
                 "frozen. Start from its merged model, or keep its template."
             )
     elif args.use_peft:
-        adapters.attach(net, adapters.new_adapter_config(net, args, new))
+        adapters.attach(loaded, adapters.new_adapter_config(loaded, args, new))
     else:
         if source.adapter:
-            adapters.merge_adapter(net.to(choose_device(args)).float())
+            net.to(choose_device(args)).float()
+            adapters.merge_adapter(loaded)
         net.requires_grad_()
         if args.num_layers_unfrozen >= 0:
             blocks = blocks_of(net)
@@ -283,7 +285,7 @@ def place(model: Backbone, device: torch.device) -> None:
     """Move each weight to the device in its final type. Frozen matrices take the compute type."""
     net = model.net
     trains = any(parameter.requires_grad for parameter in net.parameters())
-    exported = trains and not hasattr(net, "adapter_config")  # then even frozen weights are saved
+    exported = trains and not model.loaded.adapter_config  # then even frozen weights are saved
     head = net.get_output_embeddings()
     # `logprobs.center_of` needs the head as it is stored, not already rounded.
     unrounded = {p for p in head.parameters() if p.dtype != model.dtype} if head else set()
@@ -308,7 +310,7 @@ def place(model: Backbone, device: torch.device) -> None:
 
 def flags_if_inexact(model: Backbone, args: F, tokenizer: Any) -> F | None:
     """If `auto` chose 16 bits and the model does not bear them, the flags to load it again with."""
-    name, dtype = model.net.name_or_path, str(model.dtype).removeprefix("torch.")
+    name, dtype = model.loaded.name, str(model.dtype).removeprefix("torch.")
     if model.dtype == torch.float16 and probes.overflows(model):
         if args.torch_dtype != "auto":
             raise UserError(f"{name} overflows float16. Use --torch_dtype float32.")

@@ -39,25 +39,27 @@ def load_policy(
     dtype = load.choose_dtype(args, device)
     if dtype == torch.bfloat16 and not load.bf16_is_fast(device):
         notice(f"bfloat16 may be many times as slow on this {device.type}. Try --torch_dtype auto.")
-    net, grown = load.load_net(args, source, tokenizer)
+    loaded, grown = load.load_net(args, source, tokenizer)
+    net = loaded.net
     if net.get_output_embeddings() is None:
         raise UserError(f"{source.name} is not supported. Give a causal language model.")
     stop_as_adapter_does(net, source)
     if isinstance(args, TuningFlags):
-        load.choose_trained(net, args, source, grown)
+        load.choose_trained(loaded, args, source, grown)
     else:
         merges = dtype == torch.float32 and not (keep_adapter or load.is_quantized(net))
         if source.adapter and merges:
-            adapters.merge_adapter(net)
+            adapters.merge_adapter(loaded)
         net.requires_grad_(False)
     if not lora_dropout:
         adapters.set_lora_dropout(net, 0.0)
 
-    policy = Policy(net, dtype, getattr(args, "fused_logprobs", True))
+    policy = Policy(net, dtype, fused=not isinstance(args, TuningFlags) or args.fused_logprobs)
+    policy.loaded = loaded
     load.place(policy, device)
     policy.transform = probes.find_transform(policy)
     if wider := load.flags_if_inexact(policy, args, tokenizer):
-        del policy, net
+        del policy, net, loaded
         return load_policy(wider, tokenizer, lora_dropout=lora_dropout, keep_adapter=keep_adapter)
     replace_slow_layers(policy)
     if not probes.is_causal(policy):
@@ -96,7 +98,7 @@ def add_heads(policy: Policy, heads: nn.Module, args: ModelFlags) -> None:
             k: x.shape for k, x in heads.state_dict().items()
         }:
             heads.load_state_dict(stored)
-        elif getattr(args, "max_steps", None) == 0:
+        elif args.max_steps == 0:
             raise UserError(
                 f"the heads in {path} are of another kind, so random ones would be evaluated. "
                 "Use the script that trained them."

@@ -12,6 +12,7 @@ from rlhf.messages import UserError, notice
 from rlhf.model import Critic, Policy
 from rlhf.pretrained import load
 from rlhf.pretrained.adapters import stored_labels
+from rlhf.pretrained.loaded import LoadedModel
 from rlhf.pretrained.source import Source
 from rlhf.reward import EncoderBatch, RewardModel
 
@@ -38,27 +39,28 @@ def new_reward_model(args: TuningFlags, tokenizer: Any, form: str) -> RewardMode
     Like every loader here, it seeds torch's generator with `args.seed`.
     """
     source = Source.of(args)
-    net, new = load.load_net(args, source, tokenizer, classifier=True, new_head=True)
-    load.choose_trained(net, args, source, new)
+    loaded, new = load.load_net(args, source, tokenizer, classifier=True, new_head=True)
+    load.choose_trained(loaded, args, source, new)
     # Saved with the model, these make plain transformers pool and cut as training did.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    loaded.net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     tokenizer.model_max_length = args.max_length or tokenizer.model_max_length
-    model = as_reward_model(net, args, tokenizer, form)
+    model = as_reward_model(loaded, args, tokenizer, form)
     if wider := load.flags_if_inexact(model, args, tokenizer):
-        del model, net
+        del model, loaded
         return new_reward_model(wider, tokenizer, form)
     return model
 
 
 def load_reward_model(args: ModelFlags, source: Source, tokenizer: Any, form: str) -> RewardModel:
     """A trained classifier, frozen."""
-    net, _ = load.load_net(args, source, tokenizer, classifier=True)
+    loaded, _ = load.load_net(args, source, tokenizer, classifier=True)
     if source.adapter:  # it has no config of its own to hold the pad id
-        net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    model = as_reward_model(net.requires_grad_(False), args, tokenizer, form)
+        loaded.net.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    loaded.net.requires_grad_(False)
+    model = as_reward_model(loaded, args, tokenizer, form)
     if wider := load.flags_if_inexact(model, args, tokenizer):
-        del model, net
+        del model, loaded
         return load_reward_model(wider, source, tokenizer, form)
     return model
 
@@ -76,17 +78,20 @@ def load_critic(args: TuningFlags, name: str, like: Policy) -> Critic:
         raise UserError(f"{name} cannot be a critic. Give a causal model with the policy's tokens.")
     critic = Critic(model.net, model.dtype)
     critic.packed, critic.window, critic.packing = model.packed, model.window, model.packing
-    critic.split, critic.outputs_at = model.split, model.outputs_at
+    critic.split, critic.outputs_at, critic.loaded = model.split, model.outputs_at, model.loaded
     if not has_reward_head(Source.find(args, name)):  # like `ValueHead`, a new head starts at zero
         torch.nn.init.zeros_(critic.net.score.weight)
     return critic
 
 
-def as_reward_model(net: Any, args: ModelFlags, tokenizer: Any, form: str) -> RewardModel:
+def as_reward_model(
+    loaded: LoadedModel, args: ModelFlags, tokenizer: Any, form: str
+) -> RewardModel:
     segments = form == "pair" and 1 in tokenizer("a", "b").get("token_type_ids", [])
-    device = load.choose_device(args)
+    net, device = loaded.net, load.choose_device(args)
     kind = Seq2SeqRewardModel if net.config.is_encoder_decoder else RewardModel
     model = kind(net, load.choose_dtype(args, device), segments)
+    model.loaded = loaded
     if not model.causal and getattr(net.config, "summary_type", None) in ("last", "mean"):
         raise UserError(
             f"{type(net).__name__} pools over the end of each row, where we pad, so a score would "
@@ -95,7 +100,7 @@ def as_reward_model(net: Any, args: ModelFlags, tokenizer: Any, form: str) -> Re
     load.place(model, device)
     replace_slow_layers(model)
     trains = any(parameter.requires_grad for parameter in net.parameters())
-    compiled = trains and getattr(args, "compile", False)
+    compiled = trains and isinstance(args, TuningFlags) and args.compile
     if model.causal:
         load.pack(model, compiled)
     elif compiled:

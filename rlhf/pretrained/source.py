@@ -4,17 +4,19 @@ import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
+from rlhf.compat.internals import has_class_for
+from rlhf.compat.old_runs import upgrade, upgrade_usage
 from rlhf.flags.groups import ModelFlags
 from rlhf.messages import UserError, first_line
 from rlhf.pretrained.files import HEADS, USAGE, folder_of, read_json
-from rlhf.pretrained.origin import TokenizerOrigin
+from rlhf.pretrained.loaded import LoadedTokenizer
 
 FORMAT = 2  # of everything that a run stores
 NO_LIMIT = 2**31
@@ -72,6 +74,9 @@ class Source:
     adapter: str | None
     common: dict[str, Any]  # for every from_pretrained
     revisions: dict[str, str | None]  # of the base and the adapter, by name
+    # `resolve` fills these in.
+    own_tokenizer: LoadedTokenizer = field(init=False, repr=False, compare=False)
+    positions: int = NO_LIMIT
 
     @staticmethod
     def find(
@@ -107,7 +112,7 @@ class Source:
 
     @staticmethod
     def of(args: ModelFlags) -> "Source":
-        """That of the model which the flags name. Settled flags have found it already."""
+        """That of the model which the flags name. Resolved flags have found it already."""
         if args.source and args.source.name == args.model_name_or_path:
             return args.source
         return Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
@@ -132,24 +137,16 @@ class Source:
         return usage
 
     def run_record(self) -> dict[str, Any]:
-        """As a checkpoint has it. Older runs left there what `usage` now holds."""
+        """That of the run which made it, as a checkpoint has it."""
         if path := self.file("state.json"):
-            return {"settings": {}} | read_record(path)
-        settings = read_record(path) if (path := self.file("args.json")) else {}
-        return settings.get("run", {}) | {"settings": settings}
+            return upgrade(read_record(path))
+        return upgrade({"settings": read_record(path) if (path := self.file("args.json")) else {}})
 
     def sampling(self) -> dict[str, Any]:
         """The flags with which its run sampled, and which `sample.py` therefore takes on."""
-        flags = self.usage().get("sampling", {})
-        if "temperature" not in flags and self.usage():  # an older run stored fewer of them
-            settings = self.run_record()["settings"]
-            flags |= {
-                name: settings[name] for name in ("temperature", "top_p") if settings.get(name)
-            }
-        if "decode_beta" not in flags and self.file(HEADS):
-            betas = self.run_record()["settings"].get("decode_beta")
-            flags |= {"decode_beta": betas[-1]} if betas else {}
-        return flags
+        if not (usage := self.usage()):
+            return {}
+        return upgrade_usage(usage, self.run_record()["settings"])["sampling"]
 
     def ilql_flags(self) -> dict[str, Any]:
         """The flags that describe its saved ILQL heads, or {} if it has none."""
@@ -180,6 +177,9 @@ class Source:
             return AutoConfig.from_pretrained(self.folder(self.base), **self.common)
 
     def tokenizer(self, name: str | None = None) -> Any:
+        return self.load_tokenizer(name).tokenizer
+
+    def load_tokenizer(self, name: str | None = None) -> LoadedTokenizer:
         """The one that `AutoTokenizer` gives for this name, read from the folder that we found."""
         from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
@@ -195,10 +195,7 @@ class Source:
                 tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **self.common)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name} holds no tokenizer. Give --tokenizer_name_or_path.")
-        tokenizer.origin = TokenizerOrigin(
-            tokenizer, folder, type(tokenizer) is not type(by_folder)
-        )
-        return tokenizer
+        return LoadedTokenizer(tokenizer, folder, type(tokenizer) is not type(by_folder))
 
 
 def position_limit(config: Any, tokenizer: Any) -> int:
@@ -214,7 +211,7 @@ def position_offset(config: Any) -> int:
     """RoBERTa and its kin number their positions from after the pad id, and no config says so."""
     from transformers import AutoModel
 
-    if type(config) not in AutoModel._model_mapping:
+    if not has_class_for(AutoModel, config):
         return 0
     with torch.device("meta"):
         embeddings = getattr(AutoModel.from_config(config), "embeddings", None)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.compat import internals
 from rlhf.lora import LoRA, is_linear, is_transposed
 from rlhf.messages import UserError, notice
 from rlhf.pretrained import adapters
 from rlhf.pretrained.files import write_json, write_tensors
-from rlhf.pretrained.origin import Stored
+from rlhf.pretrained.loaded import LoadedModel, Stored
 
 SHARD_BYTES = 2**32  # the most that saving holds on the host
 Named = Iterator[tuple[str, Tensor]]
@@ -26,7 +27,7 @@ class NoPlace(Exception):
 
 def stays_fp32(net: Any, name: str) -> bool:
     """Whether the family asks for that, as many do for the router of their experts."""
-    patterns = getattr(net, "_keep_in_fp32_modules_strict", None) or ()
+    patterns = internals.fp32_patterns(net)
     if "e_score_correction_bias" in patterns:  # transformers 5.17 names only the router's bias
         patterns = [*patterns, r"\.gate\.weight"]
     return any(re.search(pattern, name) for pattern in patterns)
@@ -34,10 +35,8 @@ def stays_fp32(net: Any, name: str) -> bool:
 
 def as_on_disk(net: Any, tensors: dict[str, Tensor], stored: Stored) -> Named:
     """Under their stored names, and fused, split or transposed as they are there."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     prefix = f"{net.base_model_prefix}."  # which a checkpoint may have, or lack
-    for key, x in revert_weight_conversion(net, tensors).items():
+    for key, x in internals.as_stored(net, tensors).items():
         forms = (key, key.removeprefix(prefix), prefix + key)
         yield next((form for form in forms if form in stored), key), x
 
@@ -50,14 +49,15 @@ def by_block(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     return list(blocks.values())
 
 
-def values_in_memory(net: Any) -> dict[str, Tensor]:
+def values_in_memory(loaded: LoadedModel) -> dict[str, Tensor]:
     """Every weight, with any adapter merged."""
-    ignored = getattr(net, "_keys_to_ignore_on_save", None) or ()
+    net = loaded.net
+    ignored = internals.unsaved_weights(net)
     values = {name: x for name, x in net.state_dict().items() if name not in ignored}
     for path, layer in net.named_modules():
         if not isinstance(layer, LoRA):
             continue
-        is_shared = f"{path}.weight" in net.origin.may_be_absent
+        is_shared = f"{path}.weight" in loaded.may_be_absent
         is_shared &= layer is not net.get_output_embeddings()
         if is_shared or adapters.is_quantized_weight(layer.weight):
             raise NoPlace(f"{path}.weight")
@@ -67,10 +67,11 @@ def values_in_memory(net: Any) -> dict[str, Tensor]:
     return values
 
 
-def changed_values(net: Any) -> dict[str, Tensor]:
+def changed_values(loaded: LoadedModel) -> dict[str, Tensor]:
     """Under an adapter: the weights that may have changed other than by LoRA."""
+    net = loaded.net
     values = {}
-    for key, x in (net.carried_weights | adapters.trained_state(net)).items():
+    for key, x in (loaded.carried_weights | adapters.trained_state(net)).items():
         if ".lora_" not in key:
             values[key.removeprefix(adapters.PREFIX).replace(".base.", ".")] = x
     for name, head in net.named_modules():
@@ -80,11 +81,12 @@ def changed_values(net: Any) -> dict[str, Tensor]:
     return values
 
 
-def placed_values(net: Any, stored: Stored) -> Named:
+def placed_values(loaded: LoadedModel, stored: Stored) -> Named:
     """A weight needs a place in the starting folder, unless it is new, or was tied to another."""
-    only_changed = bool(stored) and hasattr(net, "adapter_config")
-    values, seen = changed_values(net) if only_changed else values_in_memory(net), set()
-    apart = {name: values.pop(name) for name in [*values] if name in net.origin.may_be_absent}
+    net = loaded.net
+    only_changed = bool(stored and loaded.adapter_config)
+    values, seen = changed_values(loaded) if only_changed else values_in_memory(loaded), set()
+    apart = {name: values.pop(name) for name in [*values] if name in loaded.may_be_absent}
     for block in by_block(values):
         for key, x in as_on_disk(net, block, stored):
             if stored and key not in stored:
@@ -176,7 +178,7 @@ class Shards:
         write_json(self.folder / "model.safetensors.index.json", index)
 
 
-def write_from(net: Any, stored: Stored, folder: Path, dtype: torch.dtype) -> bool:
+def write_from(loaded: LoadedModel, stored: Stored, folder: Path, dtype: torch.dtype) -> bool:
     """Returns whether any tensor was written in `dtype`. An unchanged one is never widened."""
     shards, converted = Shards(folder), False
 
@@ -186,13 +188,13 @@ def write_from(net: Any, stored: Stored, folder: Path, dtype: torch.dtype) -> bo
         if converts and dtype == torch.float16 and (x.half().isinf() != x.isinf()).any():
             raise OverflowError(key)
         converted |= converts
-        shards.add(key, x, dtype if converts and not stays_fp32(net, key) else x.dtype)
+        shards.add(key, x, dtype if converts and not stays_fp32(loaded.net, key) else x.dtype)
 
     try:
-        for key, x in chain(placed_values(net, stored), merged_values(net, stored)):
-            if key not in stored or not is_same(x, stored[key](), net.origin.dtype):
+        for key, x in chain(placed_values(loaded, stored), merged_values(loaded.net, stored)):
+            if key not in stored or not is_same(x, stored[key](), loaded.dtype):
                 add(key, x, is_changed=True)
-        for key in sorted(stored.keys() - shards.numbers.keys() - net.origin.dropped):
+        for key in sorted(stored.keys() - shards.numbers.keys() - loaded.dropped):
             add(key, stored[key](), is_changed=False)
     except (NoPlace, OverflowError):
         for path in shards.paths:
@@ -203,19 +205,19 @@ def write_from(net: Any, stored: Stored, folder: Path, dtype: torch.dtype) -> bo
 
 
 @torch.no_grad()
-def write_weights(net: Any, folder: Path, dtype: torch.dtype) -> torch.dtype | None:
+def write_weights(loaded: LoadedModel, folder: Path, dtype: torch.dtype) -> torch.dtype | None:
     """With any adapter merged. Returns the type in which they must now load, if that may be new."""
-    stored, start = net.origin.tensors(), net.name_or_path
+    stored, start = loaded.tensors(), loaded.name
     while True:
         try:
-            if not (stored or net.origin.is_quantized):
+            if not (stored or loaded.is_quantized):
                 notice(f"{start} cannot be read again, so only the weights in memory are saved")
-            return dtype if write_from(net, stored, folder, dtype) else None
+            return dtype if write_from(loaded, stored, folder, dtype) else None
         except OverflowError as error:
             notice(f"{error} is too large for {dtype}, so the model is saved unrounded")
             dtype = torch.float32
         except NoPlace as error:
-            if hasattr(net, "adapter_config"):
+            if loaded.adapter_config:
                 raise UserError(
                     f"cannot merge the adapter, which is saved: {start} has moved or changed, or "
                     f"does not hold {error} as plain numbers. Put it back, and run rlhf.merge."

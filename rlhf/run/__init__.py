@@ -1,7 +1,7 @@
 """What a script needs around its loop: ranks, sampling, rewards, logs and checkpoints."""
 
 from rlhf.run.conversations import converse
-from rlhf.run.launch import launch
+from rlhf.run.process.launch import launch
 from rlhf.run.reward_functions import checks_columns
 from rlhf.run.run import Run
 from rlhf.run.sampler import PolicySampler

@@ -13,7 +13,7 @@ from rlhf.data.turns import Skip, Turn, conversation
 from rlhf.flags.groups import GenerativeFlags, InferenceFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
-from rlhf.run import active
+from rlhf.run.process import active
 from rlhf.run.samples import Sample, raw_text
 from rlhf.run.user_functions import call_each
 

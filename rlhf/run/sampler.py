@@ -8,9 +8,9 @@ from rlhf.generate import Completion, Sampling, Steer, generate
 from rlhf.messages import progress
 from rlhf.model import Policy
 from rlhf.pretrained.save import stop_at
-from rlhf.run import active
 from rlhf.run.conversations import converse
-from rlhf.run.ranks import spread
+from rlhf.run.process import active
+from rlhf.run.process.ranks import spread
 from rlhf.run.samples import Sample
 
 

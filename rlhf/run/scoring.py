@@ -10,12 +10,12 @@ from typing import Any
 
 from rlhf.data import Data, Prompt
 from rlhf.data.sources import load_function
-from rlhf.flags.groups import MODEL_PART
+from rlhf.flags.rewards import MODEL_PART
 from rlhf.generate import Completion
 from rlhf.messages import UserError, notice
-from rlhf.run import active
 from rlhf.run.classifier import Classifier, RewardArgs, check_label
-from rlhf.run.ranks import spread
+from rlhf.run.process import active
+from rlhf.run.process.ranks import spread
 from rlhf.run.reward_functions import Scorer, check_columns, function_scorer
 from rlhf.run.samples import Sample, raw_text, whole_answer
 

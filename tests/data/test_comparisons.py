@@ -167,10 +167,11 @@ def test_groups_hold_every_pair_once_and_each_answer_once(load, seed):
     assert all(len({tuple(s.ids) for s in e.sequences}) == len(e.sequences) <= 9 for e in examples)
 
 
-def test_pairs_with_no_answer_in_common_or_of_an_older_run_stay_apart(load):
+def test_pairs_with_no_answer_in_common_or_of_an_older_run_stay_apart(load, monkeypatch):
     separate = [row | {"prompt": "a"} for row in tiny.pairs()]
-    for rows, version in ((separate, None), (pair_rows(ratings(0)), 3)):
-        data = load(rows, data_version=version)
+    for rows, record in ((separate, {}), (pair_rows(ratings(0)), {"data_version": 3})):
+        monkeypatch.setattr("rlhf.data.old_rules.resumed_record", lambda _, x=record: x)
+        data = load(rows)
         data.group_pairs()
         assert data.train.tolist() == list(range(len(rows)))
 

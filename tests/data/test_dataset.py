@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.data import load_data, sources, store
 from rlhf.data.prompts import prompt_encoder, prompt_from_turns
-from rlhf.data.settle import prompt_room
+from rlhf.data.settings import prompt_room
 from rlhf.flags import GenerativeFlags, parse
 from rlhf.messages import UserError
 from tests import tiny

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from rlhf.data.prompts import prompt_encoder
-from rlhf.data.settle import fit_lengths
+from rlhf.data.settings import fit_lengths
 from rlhf.flags import GenerativeFlags, InferenceFlags, RolloutFlags
 from rlhf.messages import UserError
 

@@ -114,8 +114,9 @@ def test_evaluating_on_every_training_row_is_refused(load):
         load(rows_of("a", "b"), "prompts", eval_prompts_file=rows_of("a", "b"))
 
 
-def test_an_older_run_keeps_its_training_rows(load):
-    assert len(load(rows_of("a", "b"), validation_file=rows_of("a"), data_version=3).train) == 2
+def test_an_older_run_keeps_its_training_rows(load, monkeypatch):
+    monkeypatch.setattr("rlhf.data.old_rules.resumed_record", lambda _: {"data_version": 3})
+    assert len(load(rows_of("a", "b"), validation_file=rows_of("a")).train) == 2
 
 
 def shuffled_without_a_seed():

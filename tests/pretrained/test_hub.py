@@ -66,7 +66,7 @@ def test_shards_are_downloaded_by_their_index(repository, saved, tmp_path):
     keys = load_file((folder / "model.safetensors").rename(folder / "layers-0.safetensors"))
     index = {"metadata": {}, "weight_map": dict.fromkeys(keys, "layers-0.safetensors")}
     files.write_json(folder / "model.safetensors.index.json", index)
-    assert load_policy(repository.args, tiny.tokenizer()).net.origin.tensors().keys() == keys.keys()
+    assert load_policy(repository.args, tiny.tokenizer()).loaded.tensors().keys() == keys.keys()
 
 
 def test_the_cache_serves_when_the_hub_is_away(repository, train):

@@ -7,12 +7,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from benchmarks import families
 from rlhf.messages import UserError
 from rlhf.pretrained import load_policy
 from rlhf.pretrained.files import read_json
 from rlhf.pretrained.save import save_model
-from tests import running, tiny
+from tests import families, running, tiny
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "llama4"])

@@ -86,7 +86,7 @@ def test_weights_stay_on_the_host_until_they_are_rounded(saved, monkeypatch):
     """`test_cuda.py` measures the peak itself."""
     args = ModelFlags(model_name_or_path=saved("llama"))
     monkeypatch.setattr(load, "choose_device", lambda _: torch.device("meta"))
-    net, _ = load.read_net(args, load.Source.of(args), classifier=False)
+    net = load.read_net(args, load.Source.of(args), classifier=False)[0].net
     assert {p.device.type for p in net.parameters()} == {"cpu"}
 
 

@@ -10,11 +10,10 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from benchmarks import families
 from rlhf.merge import __main__ as merge
 from rlhf.pretrained import load_policy, tensors
 from rlhf.pretrained.save import save_model
-from tests import tiny
+from tests import families, tiny
 
 MERGED = {"use_peft": True, "merge_lora": True}
 PRIVATE = ["notes.jsonl", ".env", "model.onnx", "train.json", "id_rsa", "Data.CSV", "my.py"]

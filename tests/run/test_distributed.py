@@ -19,8 +19,8 @@ from rlhf.batch import Example, Sequence, collate
 from rlhf.ddp import gather
 from rlhf.fast.balancing import balanced_split as split
 from rlhf.run import Run
-from rlhf.run import ranks as group
 from rlhf.run.optimizer import local_part
+from rlhf.run.process import ranks as group
 from tests import running, tiny
 
 
@@ -278,7 +278,7 @@ def test_two_machines_meet_again_though_only_one_has_counted_a_restart(tmp_path)
         f"""
 import os, pathlib, time, torch
 from rlhf.ddp import gather, rank
-from rlhf.run import ranks
+from rlhf.run.process import ranks
 ranks.join(torch.device("cpu"))
 counts = gather(os.environ["TORCHELASTIC_RESTART_COUNT"])
 if not (mark := pathlib.Path({str(tmp_path)!r}, str(rank()))).exists():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rlhf.messages import UserError
-from rlhf.run.state import decode, encode, load_into, state_of
+from rlhf.run.saving.state import decode, encode, load_into, state_of
 from tests import running, tiny
 
 REWARD = """import os

@@ -14,13 +14,14 @@ import pytest
 import torch
 
 from rlhf import noise
+from rlhf.compat.old_runs import upgrade_kept
+from rlhf.flags import RolloutFlags
 from rlhf.flags.groups import ModelFlags
 from rlhf.kl import FixedKLController
 from rlhf.merge import __main__ as merge
 from rlhf.messages import UserError
 from rlhf.pretrained.source import Source
 from rlhf.rollout import RewardScale
-from rlhf.run.saving import upgrade_ppo_units
 from tests import running
 
 FIXTURES = running.ROOT / "tests/fixtures/format-1"
@@ -49,7 +50,7 @@ def in_a_copy(tmp_path, monkeypatch):
 
 @pytest.fixture
 def old_randomness(monkeypatch):
-    """A resumed run need not repeat its release's draws, but its losses depend on them."""
+    """A resumed run need not repeat its release's randomness, but its losses depend on them."""
     streams = []
 
     def counters(seed):
@@ -61,6 +62,7 @@ def old_randomness(monkeypatch):
             np.stack([streams[i].standard_exponential(count) for i in first])
         ).float()
 
+    monkeypatch.setattr(RolloutFlags, "shuffle_unit", 1)
     monkeypatch.setattr(noise, "counters", counters)
     monkeypatch.setattr(noise, "exponential", exponential)
 
@@ -130,8 +132,10 @@ def test_an_older_ppo_run_keeps_its_kl_penalty_and_its_baseline(given, kappa):
     """It divided a given κ by the scores' standard deviation, and took the baseline off first."""
     things = {"kl": FixedKLController(0.6), "scale": RewardScale(count=8, mean=1.0, spread=4.0)}
     stored = {"init_kl_coef": given, "reward_baseline": 2.0}
-    args = running.module_of("ppo").Args()
-    upgrade_ppo_units(things, stored | {"whiten_advantages": False}, args)  # a newer run's
+    flags = vars(running.module_of("ppo").Args())
+    upgrade_kept(
+        things, {"settings": stored | {"whiten_advantages": False}}, flags
+    )  # a newer run's
     assert (things["kl"].coef, things["scale"].mean) == (0.6, 1.0)
-    upgrade_ppo_units(things, stored, args)
+    upgrade_kept(things, {"settings": stored}, flags)
     assert (things["kl"].coef, things["scale"].mean) == (kappa, 3.0)

@@ -8,14 +8,13 @@ import sys
 import pytest
 from huggingface_hub import ModelCard
 
-from benchmarks import families
 from rlhf.flags import TrainingFlags
 from rlhf.flags.values import declared, is_public
 from rlhf.pretrained import load_policy
 from rlhf.report.__main__ import write_report
 from rlhf.run import saving
-from rlhf.run.model_card import code, hub_name
-from tests import running, tiny
+from rlhf.run.saving.model_card import code, hub_name
+from tests import families, running, tiny
 from tests.run.test_lost_work import after_step
 
 

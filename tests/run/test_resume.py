@@ -14,7 +14,7 @@ import transformers as hf
 
 from rlhf.messages import UserError
 from rlhf.run import saving, state
-from rlhf.run.folder import Folder
+from rlhf.run.saving.folder import Folder
 from tests import running, stress, tiny
 from tests.run.test_distributed import assert_same_run
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from rlhf.heads import ILQLHeads
 from rlhf.messages import UserError
-from rlhf.run.rollout_log import SignalWatch, token_pieces
+from rlhf.run.logs.rollout_log import SignalWatch, token_pieces
 from tests import running, tiny
 from tests.scripts.test_examples import record
 

@@ -13,7 +13,7 @@ import torch
 
 from rlhf.messages import UserError
 from rlhf.run import state
-from rlhf.run.signals import StopRequest
+from rlhf.run.process.signals import StopRequest
 from tests import running, stress, tiny
 
 ALWAYS = 1e-9  # minutes
@@ -172,7 +172,7 @@ def test_an_unreadable_checkpoint_is_left_as_it_is(train, stopped, monkeypatch):
     def denied(path):
         raise PermissionError(13, "Permission denied", str(path))
 
-    monkeypatch.setattr("rlhf.run.folder.checksum", denied)
+    monkeypatch.setattr("rlhf.run.saving.folder.checksum", denied)
     with pytest.raises(UserError, match="cannot read .*checkpoint-2.*Permission denied"):
         train("sft", stopped, resume=True)
     assert checkpoints(stopped) == ["checkpoint-2"]

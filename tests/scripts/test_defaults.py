@@ -12,14 +12,14 @@ import pytest
 import torch
 import transformers as hf
 
-from rlhf.data.settle import learning_rate
+from rlhf.data.settings import learning_rate
 from rlhf.data.split import held_out_count
 from rlhf.flags.groups import ModelFlags
 from rlhf.heads import ValueHead
 from rlhf.pretrained import load, load_policy
 from rlhf.rollout import RewardScale, RolloutBuffer
-from rlhf.run.folder import Folder
 from rlhf.run.metrics import degeneration
+from rlhf.run.saving.folder import Folder
 from tests import running, tiny
 from tests.run.test_distributed import assert_same_run
 

@@ -4,7 +4,7 @@ import datetime
 
 import pytest
 
-from rlhf.data import settle
+from rlhf.data import settings
 from tests import running, tiny
 from tests.data.helpers import like, shown, template
 
@@ -57,7 +57,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(train, tmp_path,
         def today(cls):
             return super().today() + datetime.timedelta(days=1)
 
-    monkeypatch.setattr(settle.datetime, "date", Later)
+    monkeypatch.setattr(settings.datetime, "date", Later)
     train("sft", half, model=model, max_steps=4, resume=True)
     assert running.steps(half)[-1]["loss"] == running.steps(whole)[-1]["loss"]
     assert running.steps(train("sft", model=model))[0]["loss"] != running.steps(half)[0]["loss"]

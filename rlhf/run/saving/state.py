@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.compat.old_runs import format_1_optimizer
 from rlhf.messages import UserError
 from rlhf.model import Backbone
 from rlhf.pretrained.files import write_tensors
@@ -80,11 +81,7 @@ def read_header(file: Any) -> Any:
         return json.loads(header)
     if header == "":
         return json.loads(file.get_tensor("$header").numpy().tobytes())
-    state: dict[str, Any] = {}  # format 1 has only AdamW's tensors, each named WEIGHT:KEY
-    for entry in file.keys():  # noqa: SIM118 (not a dict)
-        weight, key = entry.rsplit(":", 1)
-        state.setdefault(weight, {})[key] = {"$tensor": entry}
-    return {"type": "AdamW", "groups": None, "state": state}
+    return format_1_optimizer(file.keys())
 
 
 def state_of(thing: Any) -> Any:

@@ -1,6 +1,5 @@
 """The rows of rollouts.jsonl, and the notice that a run's rewards teach it nothing."""
 
-import math
 from collections import defaultdict, deque
 from functools import partial
 from itertools import accumulate, groupby, pairwise
@@ -97,7 +96,7 @@ class SignalWatch:
     """Says, once each, that rewards do not differ and so teach nothing, or answers are cut off."""
 
     def __init__(self) -> None:
-        self.said, self.said_cut_off, self.best = False, False, -math.inf
+        self.said = self.said_cut_off = False
         self.steps: deque[list[list[Any]]] = deque(maxlen=max(STALLS))  # the groups of each
         self.previous: list[Any] = []
 
@@ -120,7 +119,7 @@ class SignalWatch:
         else:  # a lone rollout can differ only from the last step's
             groups = [scores if len(scores) > 1 else scores + self.previous]
         self.steps.append(groups)
-        self.previous, self.best = scores, max(self.best, *scores)
+        self.previous = scores
         for count, share in STALLS.items():
             recent = [group for step in list(self.steps)[-count:] for group in step]
             if len(self.steps) >= count and len(ties(recent)) >= share * len(recent):
@@ -132,22 +131,12 @@ class SignalWatch:
     def say_no_signal(self, steps: int, groups: list[list[Any]], group_size: int | None) -> None:
         if self.said:
             return
-        self.said, tied = True, ties(groups)
-        right = sum(score == self.best > 0 for score in tied)
+        self.said = True
         what = "groups, all the answers to a prompt" if group_size else "steps, all the rollouts"
-        more = "--group_size" if group_size else "--batch_size"
-        text = (
-            f"little or no signal for {steps} steps: in {len(tied)} of {len(groups)} {what} got "
-            "the same reward, so none is better than another. Read rollouts.jsonl."
+        notice(
+            f"little or no signal for {steps} steps: in {len(ties(groups))} of {len(groups)} "
+            f"{what} got the same reward, so none is better than another. Read rollouts.jsonl."
         )
-        if right:
-            text += f" {right} were all right, at {self.best:g}: give harder prompts, or stop."
-        if wrong := len(tied) - right:
-            text += (
-                f" {wrong} were all wrong: give partial credit or easier prompts, start from an "
-                f"SFT model, or raise --temperature, --max_new_tokens or {more}."
-            )
-        notice(text)
 
 
 def ties(groups: list[list[Any]]) -> list[Any]:

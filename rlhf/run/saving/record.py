@@ -1,4 +1,4 @@
-"""The record of a run's settings, and the check that a resumed run is still the same run."""
+"""The record of a run's settings, and of whether and where an earlier run continues."""
 
 import importlib.metadata
 import platform
@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
+from rlhf.compat.old_runs import upgrade
 from rlhf.data import Data
 from rlhf.ddp import world_size
-from rlhf.flags.groups import ScoringFlags, TrainingFlags
-from rlhf.flags.values import as_of, declared, recorded
+from rlhf.flags.groups import TrainingFlags
+from rlhf.flags.rewards import ScoringFlags
+from rlhf.flags.values import REPLACING, as_of, declared, is_shared, recorded
 from rlhf.messages import UserError, notice
-from rlhf.pretrained.files import USAGE, read_json
+from rlhf.pretrained.files import USAGE, read_json, write_json
 from rlhf.pretrained.fingerprints import checksum, config_fingerprint, fingerprint
 from rlhf.pretrained.source import Source
 from rlhf.pretrained.written import is_run_output
-from rlhf.run.folder import STATE, Folder
+from rlhf.run.progress import Progress
+from rlhf.run.saving.folder import STATE, Folder
 
 # These shape only the evaluation's samples, unless the script trains on samples.
 SAMPLING_GROUPS = ("SamplingFlags", "ScoringFlags")
@@ -26,7 +29,7 @@ SAMPLING_GROUPS = ("SamplingFlags", "ScoringFlags")
 def script_of(args: TrainingFlags) -> Path | None:
     """The file that declares the flags. A notebook has none."""
     module = type(args).__module__
-    module = "__main__" if module == TrainingFlags.__module__ else module
+    module = "__main__" if is_shared(type(args)) else module
     file = getattr(sys.modules.get(module), "__file__", None)
     return Path(file) if file and Path(file).is_file() else None
 
@@ -40,11 +43,12 @@ def identity(args: TrainingFlags, data: Data) -> dict[str, Any]:
         which = f" {name}" if len(functions) > 1 else ""
         if isinstance(spec, str):
             code[f"the file of --reward_fn{which}"] = Path(spec.rpartition(":")[0])
-    if isinstance(reply := getattr(args, "reply_fn", None), str):
-        code["the file of --reply_fn"] = Path(reply.rpartition(":")[0])
+    if isinstance(args.reply_fn, str):
+        code["the file of --reply_fn"] = Path(args.reply_fn.rpartition(":")[0])
     return {
         "kind": data.kind,
         "data": data.fingerprint,
+        "data_version": data.version,
         "total_steps": data.total_steps,
         "script": script.name if script else None,
         "code": {what: checksum(path) for what, path in code.items() if path},
@@ -115,6 +119,46 @@ def check_models(earlier: dict[str, Any], args: TrainingFlags, data: Data) -> di
     return marks
 
 
+def find_start(folder: Folder, args: TrainingFlags, data: Data) -> Progress:
+    """Claim the folder, and find out what it holds."""
+    check_no_input_is_replaced(args, data)
+    found_result = folder.claim(may_hold_result=args.resume or args.overwrite_output_dir)
+    has_weights = folder.has_model() or bool(folder.checkpoints())
+    # If the last run here stopped before it replaced the result, that is the run to start again.
+    if not args.resume or (folder.path / REPLACING).exists():
+        if has_weights:
+            mark_as_replacing(folder, args, data)
+        return Progress("fresh", found_result)
+    checkpoint, total = folder.newest_whole_checkpoint(), data.total_steps
+    if is_finished(folder, checkpoint, total):
+        earlier = earlier_run(folder, None, args, data)
+        return Progress("finished", True, earlier, step=total, finished=total, saved=total)
+    earlier = earlier_run(folder, checkpoint, args, data)
+    if checkpoint:
+        return Progress.resumed(checkpoint, earlier)
+    return Progress("fresh", found_result, earlier)
+
+
+def mark_as_replacing(folder: Folder, args: TrainingFlags, data: Data) -> None:
+    marker = folder.path / REPLACING
+    if args.max_steps == 0:
+        raise UserError(
+            f"--max_steps 0 would replace the model in {folder.path} with an untrained run. To "
+            "evaluate it, give it as --model_name_or_path, with another --output_dir."
+        )
+    if not (args.overwrite_output_dir or folder.has_model()):
+        raise UserError(
+            f"{folder.path} holds an unfinished run, and a later one stopped before it "
+            "could replace that. To go on with the later run, add --overwrite_output_dir; with "
+            f"the earlier one, delete {marker}."
+        )
+    with folder.writing() as temporary:
+        record = {"settings": recorded(args), "data_version": data.version}
+        write_json(temporary / REPLACING, record)
+        (temporary / REPLACING).replace(marker)
+    folder.clear_temporary()
+
+
 def is_finished(folder: Folder, checkpoint: Path | None, total_steps: int) -> bool:
     """Whether the folder's model is the end of a run of this length, evaluation included."""
     if not folder.has_model():
@@ -134,10 +178,9 @@ def earlier_run(
     """The record of the run that `--resume` continues, if any. It must be this same run."""
     earlier = {}
     if checkpoint:
-        earlier = read_json(checkpoint / STATE)
+        earlier = upgrade(read_json(checkpoint / STATE))
     elif folder.has_model():
-        stored = folder.read("args.json")
-        earlier = folder.read(USAGE) | stored.get("run", {}) | {"settings": stored}
+        earlier = upgrade(folder.read(USAGE) | {"settings": folder.read("args.json")})
     if earlier:
         check_unchanged(earlier, args, data, checkpoint or folder.path)
     if (steps := folder.read(USAGE).get("steps", 0)) > data.total_steps:
@@ -162,7 +205,7 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
     if "script" in stored:  # a script may be renamed or edited, but with both it is another
         other_script = stored["script"] != now["script"] and "the script" in edited
     else:  # format 1 did not record it, but another script has other flags
-        other_script = bool(stored["settings"].keys() - {*now["settings"], "run", "versions"})
+        other_script = bool(stored["settings"].keys() - now["settings"].keys())
     if stored.get("kind") != data.kind or other_script:
         raise UserError(f"{where} was not made by this script. Give another --output_dir.")
     changes, then = [], as_of(stored, type(args))

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.messages import notice, say
-from rlhf.run.comparison import by_prompt, compare, side_by_side
-from rlhf.run.rollout_log import SignalWatch
+from rlhf.run.logs.comparison import by_prompt, compare, side_by_side
+from rlhf.run.logs.rollout_log import SignalWatch
 
 Row = dict[str, Any]
 SHOWN_SAMPLES = 3

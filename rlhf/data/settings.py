@@ -1,49 +1,81 @@
-"""The settings that depend on the model. They are settled here, once, and then only read."""
+"""`resolve`: from the user's flags to a run's settings, with every default filled in."""
 
 import datetime
-from pathlib import Path
-from typing import Any
+from copy import copy
+from typing import Any, TypeVar
 
 from rlhf.data.sources import import_file
-from rlhf.flags.groups import ModelFlags, SamplingFlags, TrainingFlags
-from rlhf.flags.values import complete, stored_record
+from rlhf.flags import RolloutFlags
+from rlhf.flags.groups import ADAPTER_SHAPE, EvalFlags, ModelFlags, SamplingFlags, TrainingFlags
+from rlhf.flags.values import complete, is_shared, resumed_record
 from rlhf.messages import UserError, notice
 from rlhf.pretrained.source import Source, position_limit
 
+F = TypeVar("F", bound=ModelFlags)
 SIZE_7B = 4096 * 32  # width × depth
 SMALLEST = 4096  # about distilgpt2's size, below which the learning rate rises no further
 LORA_FACTOR = 10
 
 
-def settle(args: ModelFlags, trains_on_samples: bool = False) -> tuple[Any, int]:
-    """Fill in all that the flags leave open. Returns the model's tokenizer, and its positions."""
+def resolve(args: F) -> F:
+    """A frozen copy of the flags, checked, with the defaults that depend on the model."""
+    args = copy(args)
+    vars(args)["is_frozen"] = False
+    fill_in(args)
+    args.is_frozen = True
+    return args
+
+
+def fill_in(args: ModelFlags, trains_on_samples: bool = False) -> None:
+    """Resolve in place, unless these flags are the result of `resolve`."""
+    if args.is_frozen:
+        return
     complete(args)
     import_file.cache_clear()
-    source = Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
-    config, tokenizer = source.config(), source.tokenizer(args.tokenizer_name_or_path)
-    args.source, limit = source, position_limit(config, tokenizer)
-    fit_lengths(args, limit, trains_on_samples)
+    source = args.source = Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
+    config, source.own_tokenizer = (
+        source.config(),
+        source.load_tokenizer(args.tokenizer_name_or_path),
+    )
+    source.positions = position_limit(config, source.own_tokenizer.tokenizer)
+    fit_lengths(args, source.positions, trains_on_samples or isinstance(args, RolloutFlags))
     args.template_date = checked_date(args.template_date or str(datetime.date.today()))
+    if isinstance(args, EvalFlags):
+        args.has_exact_eval_count = is_set(args, "num_eval_prompts")
     if isinstance(args, TrainingFlags):
-        if not (args.resume and stored_record(Path(args.output_dir))):  # it keeps its own
-            adopt_saved_heads(args, source, config)
-        if args.learning_rate is None:
-            args.learning_rate = learning_rate(args.learning_rate_at_7b, config, args.use_peft)
-        if getattr(config, "quantization_config", None) and "merge_lora" not in args.given:
-            args.merge_lora = False  # nothing can be merged into weights that are stored quantized
+        fill_in_training(args, source, config)
     else:  # a model is sampled as its run sampled it
         for name, value in source.sampling().items():
-            if hasattr(args, name) and not args.is_chosen(name):
+            if name in args.filled and not is_set(args, name):
                 setattr(args, name, value)
-    return tokenizer, limit
+    args.filled = {name: (x, getattr(args, name)) for name, (x, _) in args.filled.items()}
+
+
+def is_set(args: ModelFlags, name: str) -> bool:
+    """Whether the user has given a flag, or the script has changed its default."""
+    shared = (group() for group in type(args).__mro__ if is_shared(group))
+    stock = next((flags for flags in shared if hasattr(flags, name)), type(args))
+    return name in args.given or getattr(args, name) != getattr(stock, name)
+
+
+def fill_in_training(args: TrainingFlags, source: Source, config: Any) -> None:
+    if not resumed_record(args):  # which keeps its own
+        adopt_saved_heads(args, source, config)
+    if args.learning_rate is None:
+        args.learning_rate = learning_rate(args.learning_rate_at_7b, config, args.use_peft)
+    if getattr(config, "quantization_config", None) and "merge_lora" not in args.given:
+        args.merge_lora = False  # nothing can be merged into weights that are stored quantized
+    ignored = sorted(args.given & set(ADAPTER_SHAPE) - {"lora_dropout"})
+    if ignored and args.use_peft and source.adapter:
+        notice(f"--{', --'.join(ignored)}: no effect, as {source.adapter} keeps its own")
 
 
 def adopt_saved_heads(args: TrainingFlags, source: Source, config: Any) -> None:
-    """Saved ILQL heads train further, so the flags take their shape."""
+    """Saved ILQL heads train further, so the flags take their shape, if the script has them."""
     saved = source.ilql_flags()
-    if not hasattr(args, "two_qs"):  # the script has no such heads
-        return
     for name, value in saved.items():
+        if name not in args.filled:
+            continue
         if name not in args.given:
             setattr(args, name, value)
         given = getattr(args, name)

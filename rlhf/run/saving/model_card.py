@@ -4,14 +4,15 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from rlhf.flags.groups import SamplingFlags, TrainingFlags
 from rlhf.heads import ILQLHeads
 from rlhf.model import Backbone
+from rlhf.pretrained.files import USAGE
 from rlhf.pretrained.layout import has_tower
+from rlhf.pretrained.loaded import LoadedModel
 from rlhf.pretrained.source import Source
-from rlhf.run.folder import Folder
+from rlhf.run.saving.folder import Folder
 
 WITH_TOWER = """```python
 from peft import PeftConfig, PeftModel
@@ -69,13 +70,13 @@ def code(text: str) -> str:
     return "`" + re.sub(r"[`|\s]", " ", text) + "`"
 
 
-def usage(net: Any, is_adapter: bool) -> list[str]:
-    generates = net.can_generate()
-    if generates and is_adapter and has_tower(net):
+def usage(loaded: LoadedModel, is_adapter: bool) -> list[str]:
+    net, generates = loaded.net, loaded.net.can_generate()
+    if generates and is_adapter and has_tower(loaded):
         size = len(net.get_input_embeddings().weight)
-        resize = f"base.resize_token_embeddings({size})\n" if size != net.origin.vocabulary else ""
+        resize = f"base.resize_token_embeddings({size})\n" if size != loaded.vocabulary else ""
         return [WITH_TOWER.format(resize=resize)]
-    language = "ImageTextToText" if has_tower(net) else "CausalLM"
+    language = "ImageTextToText" if has_tower(loaded) else "CausalLM"
     task = language if generates else "SequenceClassification"
     auto = f"AutoPeftModelFor{task}" if is_adapter else f"AutoModelFor{task}"
     one_output = ", num_labels=1, problem_type=None, ignore_mismatched_sizes=True"
@@ -115,14 +116,14 @@ def model_card(args: TrainingFlags, model: Backbone, names: HubNames, folder: Fo
         f"A {'LoRA adapter for a ' * is_adapter}{kind}, trained from {start} with plain-rlhf"
         + (f"'s {code(script)}." if script else "."),
         "",
-        *("## Use", "", *usage(model.net, is_adapter)),
+        *("## Use", "", *usage(model.loaded, is_adapter)),
     ]
     if is_adapter and not names.base_model:
         lines += ["The adapter needs that local model, whose path is in `adapter_config.json`.", ""]
-    if is_adapter and generates and model.net.adapter_config.get("modules_to_save"):
+    if is_adapter and generates and model.loaded.adapter_config.get("modules_to_save"):
         lines.append(MERGE)
     if isinstance(model.heads, ILQLHeads):
-        beta = (getattr(args, "decode_beta", None) or [1.0])[-1]
+        beta = folder.read(USAGE)["sampling"].get("decode_beta", 1.0)
         sampling = args if isinstance(args, SamplingFlags) else SamplingFlags()
         lines.append(STEERING.format(args=sampling, beta=beta))
     return "\n".join(lines) + "\n"

@@ -1,8 +1,6 @@
 """Checks for the mistakes that would otherwise leave a run wrong in silence."""
 
-import math
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,39 +13,15 @@ from rlhf.ddp import gather
 from rlhf.messages import UserError, notice
 from rlhf.pretrained.fingerprints import few_values
 from rlhf.run.optimizer import is_sharded, local_part, parameters_of
-
-
-@dataclass
-class Counts:
-    """How a run's updates went. Checkpoints hold these in state.json."""
-
-    updates: int = 0  # taken, by the first optimizer that is kept
-    skipped: int = 0
-    not_finite: int = 0  # of those skipped, not counting the overflows that loss scaling expects
-    bad_in_a_row: int = 0
-
-    def skip(self, loss: float, grad_norm: float, loss_scale: float) -> None:
-        self.skipped += 1
-        if math.isfinite(loss) and math.isfinite(grad_norm):
-            return
-        if math.isfinite(loss) and loss_scale > 1:
-            notice("skipped an update that overflowed float16; the loss scale is now lower")
-            return
-        notice(f"skipped an update with loss {loss:.4g} and gradient norm {grad_norm:.4g}")
-        self.not_finite += 1
-        self.bad_in_a_row += 1
-
-    @property
-    def all_skipped(self) -> bool:
-        return self.skipped > 0 and self.updates == 0
+from rlhf.run.progress import Counts
 
 
 class Guard:
     """Counts the updates, and compares what the optimizers train across the ranks."""
 
-    def __init__(self, kept: dict[str, Any], names: dict[Any, str]) -> None:
+    def __init__(self, kept: dict[str, Any], names: dict[Any, str], counts: Counts) -> None:
         self.kept, self.names = kept, names  # the run's, which grow with each `keep`
-        self.counts = Counts()
+        self.counts = counts
         self.unkept: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.gradients: dict[str, Tensor] = {}
 

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rlhf.ddp import rank, world_size
+from rlhf.ddp import rank
 from rlhf.fast.process import tune_process
 from rlhf.flags import TrainingFlags
 from rlhf.flags.parser import F, parse
 from rlhf.messages import UserError, first_line
-from rlhf.run import active, ranks
+from rlhf.run.process import active, ranks
 
 BAD_PATH = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 OUT_OF_MEMORY = (
@@ -100,13 +100,10 @@ def watch_main(main: Callable[[F], object], args: F) -> None:
         if code:
             exit_despite_threads(code if isinstance(code, int) else 1)
         raise
-    except Exception as error:
+    except Exception:
         exit_despite_threads(1)
-        # Memory can run out within a backward, which leaves the ranks' collectives unmatched.
-        can_save = world_size() == 1 or not isinstance(error, torch.OutOfMemoryError)
-        if can_save and (run := active.get()):
-            run.save_after_error()
-        raise
+        with active.saving_after_errors():
+            raise
 
 
 def launch(main: Callable[[F], object], flags: type[F], demo: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What a model and a tokenizer were as they loaded, so that saving can write only what changed."""
+"""A model and a tokenizer, with what they were as they loaded. Saving writes only the changes."""
 
 import copy
 import re
@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
+from rlhf.compat import internals
 from rlhf.pretrained.files import TEMPLATES, is_inherited, weight_files
 from rlhf.pretrained.written import written_in
 
@@ -67,10 +68,10 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     return copy.deepcopy(settings) | named
 
 
-class TokenizerOrigin:
+class LoadedTokenizer:
     def __init__(self, tokenizer: Any, folder: Path, is_chosen_by_name: bool) -> None:
         """transformers overrides the tokenizer class of a few models, by their names on the hub."""
-        self.folder, self.is_chosen_by_name = folder, is_chosen_by_name
+        self.tokenizer, self.folder, self.is_chosen_by_name = tokenizer, folder, is_chosen_by_name
         named = tokenizer.vocab_files_names.values()
         own, left = inherited(folder, named)
         self.left_behind = list(filter(OF_TOKENIZER.fullmatch, left))
@@ -80,12 +81,24 @@ class TokenizerOrigin:
         self.added_ids = set(tokenizer.added_tokens_decoder)
 
 
-class ModelOrigin:
-    def __init__(self, net: Any, folder: Path, stored_config: Any, report: dict[str, Any]) -> None:
+class LoadedModel:
+    """A transformers model, where it came from, and its adapter. It is `Backbone.loaded`."""
+
+    def __init__(
+        self,
+        net: Any,
+        name: str,
+        revision: str | None,
+        folder: Path,
+        stored_config: Any,
+        report: dict[str, Any],
+    ) -> None:
         """`report` is that of `from_pretrained`, on the weights that it lacked or left."""
-        self.folder = folder
-        tied = getattr(net, "all_tied_weights_keys", None) or {}
-        self.may_be_absent = {*report["missing_keys"], *tied, *tied.values()}
+        self.net, self.name, self.revision, self.folder = net, name, revision, folder
+        self.adapter_config: dict[str, Any] = {}  # empty if it has no adapter
+        self.carried_weights: dict[str, Tensor] = {}  # frozen, but saved with the adapter
+        self.stored_paths: dict[str, str] = {}  # its parts' names in the checkpoint's own class
+        self.may_be_absent = {*report["missing_keys"], *internals.tied_weights(net)}
         head = getattr(net.get_output_embeddings(), "weight", None)
         self.was_tied = head is net.get_input_embeddings().weight
         # A language model that becomes a classifier loses its old head, and so does the reverse.
@@ -113,8 +126,6 @@ class ModelOrigin:
 
     def tensors(self) -> Stored:
         """Those of the starting folder. If it no longer holds them as numbers, none."""
-        from transformers.modeling_utils import load_state_dict
-
         stored: Stored = {}
         if self.is_quantized or self.weight_marks() != self.marks:
             return stored
@@ -123,7 +134,7 @@ class ModelOrigin:
                 with safe_open(path, "pt") as file:
                     stored |= {key: partial(read_tensor, path, key) for key in file.keys()}  # noqa: SIM118
             else:
-                mapped = load_state_dict(str(path))
+                mapped = internals.read_pickled_weights(path)
                 stored |= {key: partial(mapped.__getitem__, key) for key in mapped}
         return stored
 

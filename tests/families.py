@@ -1,7 +1,7 @@
 """Compare every causal family of transformers, as a tiny random model, with transformers itself.
 
-python -m benchmarks.families              # all of them
-python -m benchmarks.families llama mamba  # some
+python -m tests.families              # all of them
+python -m tests.families llama mamba  # some
 """
 
 import contextlib
@@ -159,7 +159,7 @@ def save_tiny(family: str, folder: Path, **settings: Any) -> Path:
 
 
 def tokenizer_of(folder: Path) -> Any:
-    return Source.of(flags(folder)).tokenizer()
+    return Source.of(flags(folder)).load_tokenizer()
 
 
 def tokenizer() -> Any:

@@ -34,7 +34,7 @@ from rlhf.pretrained.written import (
     results_in,
     written_in,
 )
-from rlhf.run.ranks import on_main_rank
+from rlhf.run.process.ranks import on_main_rank
 
 STATE, README = "state.json", "README.md"
 REPLACED = "replaced"  # the folder in which an earlier result waits until the new one is safe

@@ -1,0 +1,1 @@
+"""What depends on a version: the records of older runs, and transformers' private APIs."""

@@ -1,0 +1,1 @@
+"""What a run records and prints: metrics, samples, rollouts and its summary."""

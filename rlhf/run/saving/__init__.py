@@ -1,0 +1,1 @@
+"""The output folder: checkpoints, the final model, and resuming."""
