@@ -9,15 +9,15 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from rlhf.flags.base import require
 from rlhf.messages import UserError, first_line
 
-CHUNK = 2**20
 MAX_ROW_CHARACTERS = 2**24
+MAX_JSON_CHARACTERS = 2**31  # of a file that is not JSON Lines, and so is decoded at once
 MAX_DEPTH = 64
 TOO_LARGE = f"a row is over {MAX_ROW_CHARACTERS:,} characters. Split it, or remove it."
 TOO_DEEP = f"a row is nested over {MAX_DEPTH} deep. Flatten or remove it."
@@ -27,7 +27,6 @@ TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 Rows = Iterator[tuple[str, Any]]  # ("line 3", a dict of columns)
-NEXT_KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -56,6 +55,9 @@ class Decimal(float):
         return self.text
 
 
+DECODER = json.JSONDecoder(parse_float=Decimal)
+
+
 def check_size(row: Any, place: str) -> None:
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):
@@ -71,72 +73,47 @@ def check_size(row: Any, place: str) -> None:
     raise UserError(f"{place}: {TOO_DEEP}")
 
 
-def wrapped_array(text: str, at: int, is_known: Callable[[str], bool]) -> int | None:
-    """Where the rows begin, if the object at `at` is {..., "data": [rows]}."""
-    decode = json.JSONDecoder().raw_decode
-    with suppress(ValueError, RecursionError):
-        while key := NEXT_KEY.match(text, at):
-            if key[1] in WRAPPERS and text.startswith("[", key.end()):
-                return key.end()
-            if is_known(key[1]):
-                break
-            _, at = decode(text, key.end())
-    return None
-
-
-def json_values(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
-    """JSON and JSON Lines, under either name, by one call of Python's decoder for each row.
-
-    `json.load` would hold a whole array in memory, at several times the size of its file.
-    """
-    decode = json.JSONDecoder(parse_float=Decimal).raw_decode
-    text, at, line, in_array, ended = "", 0, 1, False, False
-    in_wrapper = False  # an object too large to decode at once, whose array is read row by row
-    while True:
-        start = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        if text[at : at + 1] == ("]" if in_array else "["):
-            at, in_array = at + 1, not in_array
-            if in_wrapper and not in_array:  # make an object of the wrapper's remaining keys
-                text, at = '{"": 0' + text[at:], 0
-            continue
-        try:
-            value, end = decode(text, at)
-        except RecursionError:
-            raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
-        except ValueError as error:
-            # No token spans lines, so only a fault in the last line can be for want of more text.
-            if not ended and text.find("\n", getattr(error, "pos", 0)) < 0:
-                if len(text) - at > MAX_ROW_CHARACTERS:
-                    if in_array or (rows := wrapped_array(text, at, is_known)) is None:
-                        raise UserError(f"{path}, line {line}: {TOO_LARGE}") from None
-                    line, at, in_wrapper = line + text.count("\n", at, rows), rows, True
-                    continue
-                more = file.read(max(CHUNK, len(text) - at))
-                text, at, ended = text[at:] + more, 0, not more
-                continue
-            if at == len(text) and not in_array:
-                return
-            fault = getattr(error, "msg", error) if at < len(text) else "the array is never closed"
-            fault_line = line + text.count("\n", at, getattr(error, "pos", at))
-            fault = f"{fault}, at line {fault_line}" if fault_line != line else fault
-            raise UserError(
-                f"{path}, line {line}: this row is not valid JSON ({fault}). Mend it or remove it."
-            ) from None
-        if in_array or not in_wrapper:
-            yield f"line {line}", value
-        in_wrapper &= in_array
+def values_in(text: str, line: int) -> Iterator[tuple[int, Any]]:
+    """The JSON values that follow each other in a text, each with the number of its line."""
+    at = 0
+    while (start := BETWEEN_ROWS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        value, end = DECODER.raw_decode(text, start)
+        yield line + text.count("\n", at, start), value
         line, at = line + text.count("\n", at, end), end
 
 
+def json_values(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """JSON and JSON Lines, under either name. Once a value spans lines, the rest is read whole."""
+    for number, text in enumerate(iter(lambda: file.readline(MAX_JSON_CHARACTERS + 1), ""), 1):
+        try:
+            try:
+                values = list(values_in(text, number))
+            except json.JSONDecodeError:
+                text += file.read(MAX_JSON_CHARACTERS)
+                values = list(values_in(text, number)) if len(text) <= MAX_JSON_CHARACTERS else []
+        except RecursionError:
+            raise UserError(f"{path}, line {number}: {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            at = f"{error.msg}, at line {number + error.lineno - 1}"
+            raise UserError(
+                f"{path}, line {number}: from here on, this is not valid JSON ({at}). Fix it."
+            ) from None
+        if len(text) > MAX_JSON_CHARACTERS:
+            raise UserError(
+                f"{path} is over {MAX_JSON_CHARACTERS:,} characters, and line {number} is not a "
+                "whole row. Save it as JSON Lines, with one row on each line."
+            )
+        yield from values
+
+
 def read_json(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
-    for place, value in json_values(file, path, is_known):
-        is_wrapper = isinstance(value, dict) and not any(map(is_known, value))
-        inner = next((value[key] for key in WRAPPERS if key in value), None) if is_wrapper else None
-        if isinstance(inner, list):
-            yield from ((f"item {i}", row) for i, row in enumerate(inner, 1))
-        else:
-            yield place, {"text": value} if isinstance(value, str) else value
+    for line, value in json_values(file, path):
+        if isinstance(value, dict) and not any(map(is_known, value)):
+            value = next((value[key] for key in WRAPPERS if type(value.get(key)) is list), value)
+        is_array = isinstance(value, list)
+        for i, row in enumerate(value if is_array else [value], 1):
+            place = f"item {i}" if is_array else f"line {line}"
+            yield place, {"text": row} if isinstance(row, str) else row
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
@@ -231,7 +208,9 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
-    is_table = sum(map(is_known, file.readline(CHUNK).split("\t"))) > 1  # Excel's "Unicode text"
+    is_table = (
+        sum(map(is_known, file.readline(MAX_ROW_CHARACTERS).split("\t"))) > 1
+    )  # Excel's "Unicode text"
     file.seek(0)
     if is_table:
         return read_table(file, path, is_known)

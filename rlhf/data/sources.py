@@ -141,7 +141,7 @@ def load_splits(name: str, config: str | None, cache_dir: str | None) -> Any:
     except ValueError as error:
         if "Couldn't find cache" not in str(error):
             raise
-        # The hub is away, and the cache knows CSV files only by the options that read them.
+        # Offline, the cache knows CSV files only by the options that read them.
         cached = set(re.findall(r"'([^']+)-[0-9a-f]{16}'", str(error)))
         config = config or (cached.pop() if len(cached) == 1 else None)
         return datasets.load_dataset(name, config, cache_dir=cache_dir, **as_text)

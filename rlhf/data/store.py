@@ -4,9 +4,11 @@ import base64
 import hashlib
 import itertools
 import json
+import multiprocessing
 import os
 import pickle
 import re
+import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -57,6 +59,8 @@ def digest(value: Any) -> str:
 
 def stored_columns(columns: dict[str, Any], exact: bool) -> dict[str, Any] | str:
     """For a line of JSON. If they must be `exact` and JSON would change one, a pickle as text."""
+    if not columns:
+        return {}
     with suppress(TypeError):
         as_json = json.loads(json.dumps(columns, default=str))
         if as_json == columns or not exact:
@@ -213,10 +217,18 @@ def run_kept_job(chunk: Chunk) -> Encoded:
 def encoded_chunks(rows: Rows, job: Job, workers: int) -> Iterator[Encoded]:
     numbered = enumerate(rows.read(), 1)
     chunks = iter(lambda: list(itertools.islice(numbered, CHUNK_ROWS)), [])
+    context = None
+    if not workers:  # a few rows are done before the workers would have started
+        yield from map(job, itertools.islice(chunks, 4))
+        # Only forked workers start without running the user's program again.
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        workers = min(len(os.sched_getaffinity(0)), 16) if can_fork and rows.can_pickle else 1
+        context = multiprocessing.get_context("fork") if can_fork else None
     if workers == 1:
         yield from map(job, chunks)
         return
-    with ProcessPoolExecutor(workers, initializer=keep_job, initargs=(job,)) as pool:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or each worker warns
+    with ProcessPoolExecutor(workers, context, initializer=keep_job, initargs=(job,)) as pool:
         waiting: deque[Future] = deque()  # bounded, or the whole file would queue up in memory
         for chunk in chunks:
             waiting.append(pool.submit(run_kept_job, chunk))

@@ -15,6 +15,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from rlhf.attention import common_prefix
 from rlhf.checkers.numbers import THOUGHT
 from rlhf.data import rewrites
+from rlhf.data.pieces import PieceTokenizer
 from rlhf.data.turns import Skip, Turn, tool_call
 from rlhf.messages import UserError, first_line
 
@@ -26,7 +27,6 @@ NO_REASONING, SEAM = "\ue000H7", "\ue000P7"
 OPEN_THOUGHT = re.compile(rf"<({THOUGHT})>(\s*)\Z")
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 OWN_KEYS = ("role", "tool_call_id", "instruction", "input", "train")  # shape a turn, add no text
-MAX_CHARACTERS = 2**20  # tokenized at once, as the tokenizer needs 200 bytes for each
 
 
 def holds(text: str, part: str) -> bool:
@@ -59,7 +59,7 @@ class Template:
         """`tool_source` serves rows that define tools; `kwargs` are the template's variables."""
         self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
         self.source, self.tool_source = source, tool_source or source
-        self.date = date
+        self.date, self.pieces = date, PieceTokenizer(tokenizer)
         self.tools: list[Any] = []  # of the current row
         self.written: list[str] = []  # every text made of that row
 
@@ -98,6 +98,7 @@ class Template:
         inside = special_between(probe(USER, ANSWER | {"reasoning_content": "H7"}), "H7", "A7.")
         after = [token for token in special_between(whole, "A7.") if token not in inside]
         self.end: str = after[0] if after else tokenizer.eos_token or ""
+        self.pieces = PieceTokenizer(tokenizer, self.end)
         closing = special_between(call, "C7") if after and self.has_tools else []
         self.call_end = closing[-1] if closing and self.end not in closing else self.end
         # In a transcript, such as hh, only the last answer has an end token.
@@ -154,9 +155,7 @@ class Template:
         return template
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for piece in (text[at : at + MAX_CHARACTERS] for at in range(0, len(text), MAX_CHARACTERS)):
-            ids += self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        ids = self.pieces(text)
         twice = len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id
         return ids[1:] if twice else ids
 
@@ -179,7 +178,7 @@ class Template:
             )
         except TemplateSyntaxError as error:
             fault = f"line {error.lineno} of the template is not valid Jinja ({error.message})"
-            raise UserError(f"{fault}. Mend it, or choose another --template_name.") from None
+            raise UserError(f"{fault}. Fix it, or choose another --template_name.") from None
         except (TemplateError, TypeError, ValueError) as error:
             raise Skip(f"the template refuses the row ({first_line(error)[:100]})") from None
 

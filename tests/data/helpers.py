@@ -1,11 +1,11 @@
 from pathlib import Path
 
-from benchmarks.templates import tokenizer_for
 from rlhf.data.columns import Columns
 from rlhf.data.layouts import recognise
 from rlhf.data.setup import make_encoder
 from rlhf.data.store import marked
 from tests import tiny
+from tests.templates import tokenizer_for
 
 
 def chat(*contents, system=None):

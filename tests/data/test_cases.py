@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.templates import tokenizer_for
 from rlhf.data import load_data
 from rlhf.flags import GenerativeFlags, parse
 from rlhf.messages import UserError
 from tests import tiny
 from tests.data.helpers import template
+from tests.templates import tokenizer_for
 
 CASES = Path(__file__).parent / "cases"
 ASKED = "<|im_start|>user: %s<|im_end|><|im_start|>assistant: "

@@ -42,6 +42,8 @@ FILES = {
     "lines.jsonl": LINES,
     "lines.json": LINES,
     "blank.jsonl": "\n" + LINES.replace("}\n", "}\n\n  \n"),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=i or None) for i, row in enumerate(ROWS)),
+    "commas.jsonl": LINES.replace("}\n", "},\n"),
     "array.json": ARRAY,
     "array.jsonl": ARRAY,
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -83,12 +85,14 @@ def test_another_encoding_is_read_if_it_is_named_and_never_misread(tmp_path, nam
             meaning(path)
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 64])
-@pytest.mark.parametrize("text", [LINES, ARRAY])
-def test_json_rows_may_span_reads(tmp_path, monkeypatch, text, chunk):
-    monkeypatch.setattr(formats, "CHUNK", chunk)
-    (tmp_path / "a.json").write_text(text, encoding="utf-8")
+def test_only_json_lines_may_be_of_any_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_JSON_CHARACTERS", len(LINES) // 2)
+    (tmp_path / "a.json").write_text(LINES, encoding="utf-8")
     assert meaning(tmp_path / "a.json") == WANT
+    for text in (ARRAY, json.dumps(ROWS)):
+        (tmp_path / "a.json").write_text(text, encoding="utf-8")
+        with pytest.raises(UserError, match="a.json is over .*Save it as JSON Lines"):
+            meaning(tmp_path / "a.json")
 
 
 def test_parquet(tmp_path):
@@ -115,7 +119,7 @@ def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
     "name, content, message",
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "c"\n{"text": "d"}\n', "line 3: .*not valid JSON"),
-        ("a.json", b'[{"text": "a"},\n', "never closed"),
+        ("a.json", b'[{"text": "a"},\n', "not valid JSON .*line 2"),
         ("a.csv", b"prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("a.csv", b'prompt,answer\na,"b\nc,d\n', "line 2: a quoted cell"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
@@ -172,7 +176,7 @@ def test_a_windows_code_page_is_never_guessed(tmp_path, encoding, text, padding)
 
 @pytest.mark.parametrize("encoding", [None, "UTF8"])
 def test_utf_8_may_have_a_bom_and_characters_that_span_reads(tmp_path, encoding):
-    text = "x" * (formats.CHUNK - 4) + "é Ã©"
+    text = "x" * (2**20 - 4) + "é Ã©"
     (tmp_path / "a.txt").write_text(text, "utf-8-sig")
     assert read(tmp_path / "a.txt", encoding) == [{"text": text}]
 

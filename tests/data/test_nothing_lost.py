@@ -98,7 +98,6 @@ def test_a_cell_nested_too_deeply_gets_a_message(load):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_the_limit_is_on_each_row_of_a_wrapped_array(tmp_path, monkeypatch, before, after, indent):
     monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 200)
-    monkeypatch.setattr(formats, "CHUNK", 50)
     rows = [{"text": f"row {i}"} for i in range(100)]
     text = f'{{{before}"data": {json.dumps(rows, indent=indent)}{after}}}\n'
     (tmp_path / "a.json").write_text(text * 2, encoding="utf-8")
@@ -108,10 +107,11 @@ def test_the_limit_is_on_each_row_of_a_wrapped_array(tmp_path, monkeypatch, befo
 @pytest.mark.parametrize("name, start", [("a.jsonl", '{"text": "'), ("a.csv", ""), ("a.txt", "")])
 def test_an_endless_line_is_refused_before_it_is_read(tmp_path, monkeypatch, name, start):
     monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 2**16)
+    monkeypatch.setattr(formats, "MAX_JSON_CHARACTERS", 2**16)
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start.encode() + b"x" * 2**26, 1))
     tracemalloc.start()
     try:
-        with pytest.raises(UserError, match="a row is over"):
+        with pytest.raises(UserError, match="is over 65,536|a row is over"):
             read(path)
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import templates as sweep
 from rlhf.data.layouts import Skip
 from rlhf.data.templates import Template
 from rlhf.messages import UserError
+from tests import templates as sweep
 from tests import tiny
 from tests.data.helpers import chat, encoder, like, record, shown, template, with_template
 

@@ -3,9 +3,11 @@ import random
 import re
 
 import pytest
+from tokenizers import AddedToken
 
 from rlhf.data import Prompt
 from rlhf.data.layouts import Skip
+from rlhf.data.pieces import PieceTokenizer
 from rlhf.data.reward_inputs import RewardEncoder
 from tests import tiny
 from tests.data.helpers import chat, encoder, like, record, shown
@@ -213,3 +215,15 @@ def test_a_sample_is_scored_even_if_its_system_text_does_not_fit():
         Prompt([], "", chat("a", system=" dog" * 50)), "ok"
     ).example.sequences
     assert len(scored.ids) == 16 and tiny.tokenizer().decode(scored.ids).endswith(" ok</s>")
+
+
+@pytest.mark.parametrize("options", [{}, {"rstrip": True}, {"lstrip": True}, {"normalized": True}])
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+def test_a_text_in_pieces_has_the_ids_of_the_whole(kind, options):
+    tokenizer, rng = tiny.tokenizer(kind), random.Random(0)
+    tokenizer.add_tokens([AddedToken("<end>", special=True, **{"normalized": False} | options)])
+    pieces = PieceTokenizer(tokenizer, "<end>")
+    assert bool(pieces.end) == (options in ({}, {"rstrip": True}))
+    for _ in range(400):
+        text = "".join(rng.choices(["<end>", " ", "\n", "the", " cat", "<", "s", "<s>"], k=9))
+        assert pieces(text) == tokenizer.encode(text, add_special_tokens=False), text
