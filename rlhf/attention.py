@@ -134,15 +134,11 @@ class Packing:
         return 0 < window < max(map(sum, self.spans))
 
     def sliding(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
-        """Each token sees only the last `window` tokens of its sequence, itself included."""
         outputs = []
-        for (shared, own), end, places in zip(self.spans, self.ends, self.places, strict=True):
+        for (_, own), end, places in zip(self.spans, self.ends, self.places, strict=True):
             if own:
-                positions = torch.arange(shared + own, device=self.device)
-                distance = positions[shared:, None] - positions
-                mask = torch.where((distance >= 0) & (distance < window), 0, -torch.inf)
                 keys, values = (x.index_select(0, to_device(places, self.device)) for x in (k, v))
-                outputs.append(masked_attention(q[end - own : end], keys, values, mask, scale))
+                outputs.append(attend_at_end(q[end - own : end], keys, values, scale, window))
         return torch.cat(outputs)
 
 
@@ -172,6 +168,14 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale
             q[None], k[None], v[None], mask, is_causal=mask is None, scale=scale
         )[0, :, -length:]
     return out.reshape(heads, length, -1).transpose(0, 1)
+
+
+def attend_at_end(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+    """For the last tokens of one sequence. Each sees `window` tokens up to itself or, at 0, all."""
+    positions = torch.arange(len(k), device=q.device)
+    distance = positions[-len(q) :, None] - positions
+    visible = (distance >= 0) & (distance < (window or len(k)))
+    return masked_attention(q, k, v, torch.where(visible, 0, -torch.inf), scale)
 
 
 def packed_inputs(ids: Tensor, positions: Tensor, packing: Any) -> dict[str, Any]:

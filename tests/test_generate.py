@@ -397,7 +397,7 @@ def operations_of_a_step(policy):
     with torch.no_grad(), decoding_weights(policy):
         decoder = PackedDecoder(policy, 3, 30)
         decoder.prefill(PROMPTS)
-        with Operations() as counted:
+        with torch.inference_mode(), Operations() as counted:
             logits, _ = decoder.decode_step(torch.arange(3))
             draw(next_token_probs(logits, 0.7, 9, 0.9), [0, 1, 2])
     return counted

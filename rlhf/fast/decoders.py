@@ -9,7 +9,6 @@ import functools
 import inspect
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -19,7 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.attention import Packing, common_prefix, packed_inputs, to_device
+from rlhf.attention import Packing, attend_at_end, common_prefix, packed_inputs, to_device
+from rlhf.fast import prompt_cache
 from rlhf.fast.cuda import capture, decode_kernel
 from rlhf.fast.gpu_packing import packing_for
 from rlhf.fast.probes import batch_limit, ordinary_tokens, relative_error
@@ -135,40 +135,68 @@ class PackedDecoder(Decoder):
         self.fit_cache(max(self.lengths))
         self.positions[: len(self.lengths)] = to_device(self.lengths, self.policy.device)
 
-        predictions = []
-        while prompts:
-            shared = [0, *map(common_prefix, prompts, prompts[1:])]
-            spans = [(n, len(prompt) - n) for n, prompt in zip(shared, prompts, strict=True)]
+        earlier, predictions = prompt_cache.current.get(), []
+        found = [earlier.find(self.policy, prompt) if earlier else (0, {}) for prompt in prompts]
+        continues, start = any(n for n, _ in found), 0
+        while rest := prompts[start:]:
+            shared = [0, *map(common_prefix, rest, rest[1:])]
+            shared = [n for n, _ in found[start:]] if continues else shared
+            spans = [(n, len(prompt) - n) for n, prompt in zip(shared, rest, strict=True)]
             ends = list(accumulate(own for _, own in spans))
             count = bisect_right(ends, max(limit, ends[0]))
-            predictions.append(self.read(prompts[:count], spans[:count], first))
-            prompts, first = prompts[count:], first + count
+            pasts = [past for _, past in found[start : start + count]] if continues else None
+            predictions.append(self.read(rest[:count], spans[:count], first + start, pasts))
+            start += count
+        for place, prompt in enumerate(prompts, first):
+            if earlier:
+                earlier.add(self.policy, prompt, self.cache, place)
         logits, hidden = map(torch.cat, zip(*predictions, strict=True))
         return logits, hidden
 
     def read(
-        self, prompts: list[list[int]], spans: list[tuple[int, int]], first: int
+        self,
+        prompts: list[list[int]],
+        spans: list[tuple[int, int]],
+        first: int,
+        pasts: list[prompt_cache.Past] | None,
     ) -> Prediction:
-        """One packed forward pass over prompts, which go to the places from `first` on."""
+        """One packed forward pass over prompts, which go to the places from `first` on.
+
+        A span's shared tokens are those of its neighbour or, if `pasts` are given, of its past.
+        """
         device = self.policy.device
-        packing = packing_for(spans, device)
         own = [(prompt, shared) for prompt, (shared, _) in zip(prompts, spans, strict=True)]
         ids = [token for prompt, shared in own for token in prompt[shared:]]
         positions = [p for prompt, shared in own for p in range(shared, len(prompt))]
-        copies = [  # from where in the row, to which place, and to which position there
-            np.stack([tokens, np.full_like(tokens, first + i), np.arange(len(tokens))])
-            for i, tokens in enumerate(packing.places)
-        ]
-        attention = PrefillAttention(self, packing, *to_device(np.hstack(copies), device))
+        attention: Any
+        if pasts:
+            sizes = [size for _, size in spans]
+            attention, last = ContinuedAttention(self, first, sizes, pasts), np.cumsum(sizes) - 1
+        else:
+            packing = packing_for(spans, device)
+            copies = [  # from where in the row, to which place, and to which position there
+                np.stack([tokens, np.full_like(tokens, first + i), np.arange(len(tokens))])
+                for i, tokens in enumerate(packing.places)
+            ]
+            attention = PrefillAttention(self, packing, *to_device(np.hstack(copies), device))
+            last = np.array([places[-1] for places in packing.places])
         inputs = packed_inputs(to_device([ids], device), to_device([positions], device), attention)
-        last = to_device([places[-1] for places in packing.places], device)
-        return self.policy.next_token(inputs, at=last)
+        return self.policy.next_token(inputs, at=to_device(last, device))
+
+    def cache_of(self, layer: Any, k: Tensor, v: Tensor) -> list[Tensor]:
+        """A layer's keys and values. The first prefill shows their shapes, and allocates them."""
+        if layer not in self.cache:
+            shape, like = (
+                (self.places, k.shape[1], self.width),
+                (for_scores(k) if self.direct else k, v),
+            )
+            self.cache[layer] = [x.new_zeros(*shape, x.shape[-1]) for x in like]
+        return self.cache[layer]
 
     def decode_step(self, tokens: Tensor) -> Prediction:
         self.lengths = [length + 1 for length in self.lengths]
         self.fit_cache(max(self.lengths))
-        with torch.inference_mode() if tokens.is_cpu else nullcontext():  # 4% faster there
-            logits, hidden = self.forward(tokens, self.width if self.direct else max(self.lengths))
+        logits, hidden = self.forward(tokens, self.width if self.direct else max(self.lengths))
         self.positions[: len(tokens)] += 1
         return logits.clone(), hidden.clone()  # the caller's own, to keep or to change
 
@@ -208,13 +236,33 @@ class PrefillAttention:
     def attend(
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int
     ) -> Tensor:
-        cache, shape = self.decoder.cache, (self.decoder.places, k.shape[1], self.decoder.width)
-        new = (for_scores(k) if self.decoder.direct else k, v)
-        if layer not in cache:
-            cache[layer] = [x.new_zeros(*shape, x.shape[-1]) for x in new]
-        for stored, x in zip(cache[layer], new, strict=True):
-            stored[self.place, :, self.position] = x[self.token]
+        for stored, x in zip(self.decoder.cache_of(layer, k, v), (k, v), strict=True):
+            stored[self.place, :, self.position] = x[self.token].to(stored.dtype)
         return self.packing.attend(layer, q, k, v, scale, window)
+
+
+@dataclass
+class ContinuedAttention:
+    """Each prompt's new tokens attend to its past too, and both go into the cache."""
+
+    decoder: PackedDecoder
+    first: int  # the first prompt's place
+    sizes: list[int]  # each prompt's new tokens
+    pasts: list[prompt_cache.Past]
+
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int
+    ) -> Tensor:
+        outputs, cache = [], self.decoder.cache_of(layer, k, v)
+        parts = zip(self.pasts, *(x.split(self.sizes) for x in (q, k, v)), strict=True)
+        for place, (past, queries, *pair) in enumerate(parts, self.first):
+            if past:
+                both = zip(past[layer], pair, strict=True)
+                pair = [torch.cat([old.to(new.dtype), new]) for old, new in both]
+            for stored, x in zip(cache, pair, strict=True):
+                stored[place, :, : len(x)] = x.transpose(0, 1)
+            outputs.append(attend_at_end(queries, pair[0], pair[1], scale, window))
+        return torch.cat(outputs)
 
 
 @dataclass
@@ -302,19 +350,25 @@ def choose_decoder(policy: Policy, length: int) -> type[Decoder]:
 def why_not_decoded(policy: Policy, kind: type[Decoder]) -> str | None:
     a, b, c = ordinary_tokens(policy)
 
-    def run(decoder: Decoder) -> Tensor:
-        tokens = torch.tensor([b, a, c], device=policy.device)
-        logits = [decoder.prefill([[c, a, b, b], [c, b, a], [b]])[0].clone()]
-        logits.append(decoder.decode_step(tokens)[0].clone())
-        for order in ([2, 1], [0, 1, 0]):
-            decoder.keep(order)
-            logits.append(decoder.decode_step(tokens[: len(order)])[0].clone())
-        z = torch.cat(logits)
-        return z - z.mean(1, keepdim=True)  # a softmax ignores a shift
+    prompts, tokens = [[c, a, b, b], [c, b, a], [b]], [b, a, c]
+    orders = [[0, 1, 2], [2, 1], [0, 1, 0]]  # of the sequences that go on at each step
 
-    want = run(Decoder(policy, places=3, capacity=7))
+    def centred(logits: Tensor) -> Tensor:
+        return logits - logits.mean(1, keepdim=True)  # a softmax ignores a shift
+
+    sequences, seen = prompts, [*prompts]
+    for order in orders:
+        sequences = [[*sequences[i], token] for i, token in zip(order, tokens, strict=False)]
+        seen += sequences
+    want = centred(predict(policy, seen)[0])
     try:
-        error = relative_error(run(kind(policy, places=3, capacity=7)), want)
+        decoder = kind(policy, places=3, capacity=7)
+        logits = [decoder.prefill(prompts)[0].clone()]
+        for order in orders:
+            decoder.keep(order)
+            step = to_device(tokens[: len(order)], policy.device)
+            logits.append(decoder.decode_step(step)[0].clone())
+        error = relative_error(centred(torch.cat(logits)), want)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a model that rejects a cache may raise anything

@@ -57,7 +57,9 @@ def for_few_tokens(weight: Tensor) -> Tensor:
     """The layout in which a CPU multiplies this weight fastest by a decode step's few tokens."""
     if weight.is_cpu and weight.dtype == torch.float32:
         # A block for each thread: one token's product would otherwise use only one.
-        return weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
+        return weight.contiguous().unflatten(
+            0, (math.gcd(len(weight), torch.get_num_threads()), -1)
+        )
     if weight.is_cpu and weight.dtype == torch.bfloat16 and has_onednn_bf16():
         # oneDNN's own, into which it would otherwise copy the weight for every product.
         return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), FEW_TOKENS)

@@ -1,6 +1,7 @@
 """Settings that hold for the whole process, which is why only `launch` makes them."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -22,5 +23,6 @@ def keep_freed_memory() -> None:
 
 def tune_process() -> None:
     keep_freed_memory()
+    gc.set_threshold(20_000)  # imports and tokenizing make millions of objects, and few cycles
     # cuDNN plans its attention anew for every shape, and ours change with every batch and token.
     torch.backends.cuda.enable_cudnn_sdp(False)

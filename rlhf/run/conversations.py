@@ -10,6 +10,7 @@ from rlhf.data import Prompt
 from rlhf.data.sources import load_function
 from rlhf.data.templates import ANSWER, USER, Template
 from rlhf.data.turns import Skip, Turn, conversation
+from rlhf.fast.prompt_cache import caching_prompts
 from rlhf.flags.groups import GenerativeFlags, InferenceFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
@@ -32,10 +33,26 @@ def converse(
     All the conversations take their turns together. Before each turn the model reads what it would
     be served: the whole conversation, through its template.
     """
-    samples = list(map(Sample, prompts, write([prompt.ids for prompt in prompts], seeds)))
     if not args.reply_fn:
-        return samples
-    reply = load_function(args.reply_fn, "--reply_fn")
+        return list(map(Sample, prompts, write([prompt.ids for prompt in prompts], seeds)))
+    with caching_prompts() as cache:
+
+        def write_turn(ids: list[list[int]], seeds: list[list[int]]) -> list[Completion]:
+            cache.next_turn()
+            return write(ids, seeds)
+
+        return take_turns(args, template, prompts, seeds, write_turn)
+
+
+def take_turns(
+    args: GenerativeFlags | InferenceFlags,
+    template: Template,
+    prompts: list[Prompt],
+    seeds: list[list[int]],
+    write: Write,
+) -> list[Sample]:
+    samples = list(map(Sample, prompts, write([prompt.ids for prompt in prompts], seeds)))
+    reply = load_function(args.reply_fn or "", "--reply_fn")
     room = (args.max_length or 0) - args.max_new_tokens
     for turn in range(1, args.max_turns + 1):
         for sample in (s for s in samples if not s.completion.ended):

@@ -2,6 +2,7 @@ import asyncio
 import json
 import random
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -9,13 +10,14 @@ import transformers as hf
 
 from benchmarks import common
 from rlhf.flags import InferenceFlags
-from rlhf.generate import Completion
+from rlhf.generate import Completion, Sampling, generate
 from rlhf.messages import UserError
 from rlhf.run import PolicySampler, converse
 from tests import running, tiny
 from tests.data import helpers
 from tests.run.test_distributed import assert_same_run
 from tests.scripts.test_examples import record
+from tests.test_model import policy_from
 
 APPENDING = ["plain", "alternates", "takes_parts", "lists_tools"]
 REWRITING = ["system_on_last", "opens_thought"]
@@ -156,7 +158,7 @@ def turns(messages, completions):
 def playing(tmp_path):
     rows = [{"prompt": f"the {word}", "limit": i} for i, word in enumerate(tiny.WORDS[:10])]
     flags = {"reply_fn": f"{__file__}:game", "reward_fn": f"{__file__}:turns", "max_turns": 3}
-    flags |= {"stop_sequences": list("aeiot"), "template_name": "zephyr", "max_new_tokens": 4}
+    flags |= {"stop_sequences": list("aeiot"), "template_name": "zephyr", "max_new_tokens": 8}
     return tiny.write(tmp_path / "rows.jsonl", rows), flags
 
 
@@ -206,3 +208,31 @@ def test_sample_plays_conversations(saved, playing, tmp_path, capsys):
 def test_grpo_logs_its_entropy_with_no_reference(train):
     with_one, without = (running.steps(train("grpo", beta=beta))[0] for beta in (0.04, 0))
     assert without["objective/entropy"] == pytest.approx(with_one["objective/entropy"], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
+@pytest.mark.parametrize("batch_size", [2, 8])
+def test_a_turn_reads_only_what_is_new_and_samples_the_same(saved, monkeypatch, family, batch_size):
+    policy, read = policy_from(saved(family)), []
+    encoder = helpers.encoder("vicuna")
+    rows = [{"messages": helpers.chat(text)} for text in ("the cat?", "the cat?", "a dog ran")]
+    prompts = [encoder.as_prompt(encoder.last_prompt(helpers.record(row))) for row in rows]
+    sampling, tokenizer = Sampling(40, list(range(60))), encoder.chat.tokenizer
+    args = InferenceFlags(reply_fn=lambda messages: "more", max_length=999, max_new_tokens=40)
+    write = partial(generate, policy, tokenizer, sampling=sampling, batch_size=batch_size)
+    write([[5]], [[0]])  # the probes
+    policy.net.get_input_embeddings().register_forward_pre_hook(
+        lambda _, x: read.append(x[0].numel())
+    )
+
+    def talk():
+        read.clear()
+        samples = converse(args, encoder.chat, prompts, [[0], [1], [2]], write)
+        return [sample.completions for sample in samples], sum(read), samples
+
+    got, cost, samples = talk()
+    monkeypatch.setattr("rlhf.fast.prompt_cache.MOST_BYTES", 0)
+    want, full_cost, _ = talk()
+    assert got == want and max(map(len, got)) == 8
+    once = sum(len(s.prompts[-1].ids) + sum(len(c.ids) for c in s.completions) for s in samples)
+    assert cost <= once < full_cost / 2
