@@ -14,10 +14,10 @@ policy. Ziegler writes β for κ and ρ for π_ref; Schulman writes r(θ) for ρ
 OpenAI's code, and there is no entropy bonus. Against a reward model, κ adapts to hold the KL from
 π_ref at a target (Ziegler's section 2.2); against a reward function it is small and fixed.
 
-Our changes: scores are standardised by their running mean and standard deviation; advantages are
-centred but not scaled; a truncated answer cannot outscore a finished one, unless the model only
-continues text; a step stops early if π moves too far; and only a LoRA adapter is trained. The
-defaults take one epoch, with λ = 1. recipes/ppo_sharegpt.toml has MedicalGPT's settings instead.
+Our changes: that controller is damped; scores are standardised by their running mean and standard
+deviation; advantages are centred but not scaled; a truncated answer cannot outscore a finished one,
+unless the model only continues text; a step stops early if π moves too far; and only a LoRA adapter
+is trained. The defaults take one epoch, with λ = 1. recipes/ppo_sharegpt.toml has MedicalGPT's.
 
     python train_ppo.py                 # the demo
     torchrun --nproc_per_node 2 train_ppo.py --model_name_or_path MODEL \\
@@ -41,7 +41,7 @@ from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
 from rlhf.heads import ValueHead
-from rlhf.kl import AdaptiveKLController, FixedKLController
+from rlhf.kl import kl_controller
 from rlhf.losses import ppo_policy_loss, ppo_value_loss
 from rlhf.model import Policy, Reference
 from rlhf.pretrained import add_heads, load_policy
@@ -76,8 +76,8 @@ class Args(RolloutFlags):
     adap_kl_ctrl: bool | None = flag(
         None, "adapt κ. Default: true with a reward model, unless --init_kl_coef is given"
     )
-    kl_target: float = flag(3.0, "the KL from π_ref that κ aims at, in nats per answer", above=0)
-    kl_horizon: float = flag(None, "rollouts over which κ adapts. Default: two steps'", above=0)
+    kl_target: float = flag(2.0, "the KL from π_ref that κ aims at, in nats per answer", above=0)
+    kl_horizon: float | None = flag(None, "use Ziegler's controller, with this horizon", above=0)
     standardize_rewards: bool = flag(True, "standardise the scores")
     reward_baseline: float = flag(0.0, "subtracted from the scores if they are not standardised")
     whiten_advantages: bool | None = flag(
@@ -103,7 +103,6 @@ class Args(RolloutFlags):
             self.adap_kl_ctrl = self.trains_on_reward_model and self.init_kl_coef is None
         if self.init_kl_coef is None:
             self.init_kl_coef = 0.2 if self.adap_kl_ctrl else 0.03
-        self.kl_horizon = self.kl_horizon or 2 * self.rollouts_per_step
 
 
 def old_outputs(
@@ -124,9 +123,7 @@ def main(args: Args) -> Path:
     add_heads(policy, ValueHead(policy.hidden_size), args)
     sampler, reward = PolicySampler(args, data, policy), Reward(args, data)
     scale = RewardScale(mean=args.reward_baseline, enabled=args.standardize_rewards)
-    kl: Any = FixedKLController(args.init_kl_coef)
-    if args.adap_kl_ctrl:
-        kl = AdaptiveKLController(kl.coef, args.kl_target, args.kl_horizon, floor=kl.coef / 10)
+    kl = kl_controller(args.init_kl_coef, args.adap_kl_ctrl, args.kl_target, args.kl_horizon)
 
     model: Any = DDP(policy, **prepare_for_ddp(policy)) if world_size() > 1 else policy
     groups, betas = decay_groups(policy, args.weight_decay), (args.adam_beta1, args.adam_beta2)

@@ -12,7 +12,7 @@ This is one outer iteration of the paper's Algorithm 1: π_ref and the reward st
 a step is one update, so π is still π_old, ρ is 1 and the clip does nothing. ρ still has the
 gradient of log π, which makes this REINFORCE with the group's mean as its baseline.
 
-Against a reward model, β adapts to hold the KL at a target, much as κ does in `train_ppo.py`.
+Against a reward model, β adapts to hold the KL at a target, as κ does in `train_ppo.py`.
 Against a reward function, we follow DAPO (Yu et al. 2025, arXiv 2503.14476): β is 0, and groups
 whose scores are all equal are dropped, though we sample no replacements. Also as in DAPO, every
 token has the same weight, where the paper averages within each answer first. Our changes: a
@@ -37,7 +37,7 @@ from rlhf.batch import count_answer_tokens
 from rlhf.data import load_data, resolve
 from rlhf.ddp import Metrics, micro_batches, per_token, prepare_for_ddp, world_size
 from rlhf.flags import RolloutFlags, flag
-from rlhf.kl import DampedKLController, FixedKLController
+from rlhf.kl import kl_controller
 from rlhf.losses import ppo_policy_loss
 from rlhf.model import Reference
 from rlhf.pretrained import load_policy
@@ -58,8 +58,8 @@ class Args(RolloutFlags):
     adap_kl_ctrl: bool | None = flag(
         None, "adapt β. Default: true with a reward model, unless --beta is given"
     )
-    kl_target: float = flag(3.0, "the KL from π_ref that β aims at, in nats per answer", above=0)
-    kl_horizon: float = flag(None, "rollouts over which β adapts. Default: four steps'", above=0)
+    kl_target: float = flag(2.0, "the KL from π_ref that β aims at, in nats per answer", above=0)
+    kl_horizon: float | None = flag(None, "use Ziegler's controller, with this horizon", above=0)
     drop_tied_groups: bool | None = flag(
         None, "skip groups whose scores are all equal. Default: true if β is 0"
     )
@@ -82,7 +82,6 @@ class Args(RolloutFlags):
             self.adap_kl_ctrl = self.trains_on_reward_model and self.beta is None
         if self.beta is None:
             self.beta = 0.2 if self.adap_kl_ctrl else 0.0
-        self.kl_horizon = self.kl_horizon or 4 * self.rollouts_per_step
         if self.drop_tied_groups is None:  # the KL term has a gradient on tied groups too
             self.drop_tied_groups = self.beta == 0
 
@@ -104,9 +103,8 @@ def main(args: Args) -> Path:
     schedule = LambdaLR(optimizer, warmup_and_decay(args, run.total_steps))
     scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
     run.keep(policy=policy, optimizer=optimizer, schedule=schedule, scaler=scaler)
-    kl: Any = FixedKLController(args.beta)
+    kl = kl_controller(args.beta, args.adap_kl_ctrl, args.kl_target, args.kl_horizon)
     if args.adap_kl_ctrl:
-        kl = DampedKLController(kl.coef, args.kl_target, args.kl_horizon, floor=kl.coef / 10)
         run.keep(kl=kl)
 
     if run.eval_due():

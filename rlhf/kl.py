@@ -30,31 +30,41 @@ class AdaptiveKLController:
     coef: float
     target: float
     horizon: float
-    floor: float = 0.0  # ours: a slow start must not leave it too small to recover in time
 
     def update(self, kl: float, batch_size: int) -> None:
         """`kl` is summed over each answer's tokens, then averaged over the batch."""
         error = min(max(kl / self.target - 1, -0.2), 0.2)
         # With a batch far longer than the horizon, the paper's factor would turn negative.
         self.coef *= max(1 + error * batch_size / self.horizon, 0.5)
-        self.coef = max(self.coef, self.floor)
 
 
-@dataclass
-class DampedKLController(AdaptiveKLController):
-    """Also scales the coefficient by KL / target, as in PI control (Stooke et al. 2020).
+class DampedKLController:
+    """Ziegler's rule at 5% a step, times KL / target: PI control, as in Stooke et al. 2020.
 
-    Ziegler's rule only sums past errors. If the policy follows the coefficient with a lag, as
-    GRPO's does with one update a step, the KL then swings around its target.
+    To reach its target within a short run, Ziegler's rule must move fast. The policy lags behind,
+    so the KL then swings around the target. The second factor answers an error at once.
     """
 
-    ratio: float = 0.5  # the last KL / target, within bounds
+    def __init__(self, coef: float, target: float) -> None:
+        self.coef, self.target = coef, target
+        self.base, self.floor = 2 * coef, coef / 5  # a slow start must not bring it near 0
 
     def update(self, kl: float, batch_size: int) -> None:
-        self.coef /= self.ratio
-        super().update(kl, batch_size)
-        self.ratio = min(max(kl / self.target, 0.5), 4.0)
-        self.coef *= self.ratio
+        if not batch_size:
+            return
+        error = min(max(kl / self.target - 1, -0.2), 0.2)
+        self.base = max(self.base * (1 + error / 4), self.floor)
+        self.coef = self.base * min(max(kl / self.target, 0.5), 4.0)
+
+
+def kl_controller(
+    coef: float, adapts: bool | None, target: float, horizon: float | None
+) -> FixedKLController | AdaptiveKLController | DampedKLController:
+    if not adapts:
+        return FixedKLController(coef)
+    if horizon:
+        return AdaptiveKLController(coef, target, horizon)
+    return DampedKLController(coef, target)
 
 
 def moved_too_far(policy_kl: float, target_kl: float) -> bool:

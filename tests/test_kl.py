@@ -54,7 +54,7 @@ def test_damping_stops_the_swings_of_a_policy_that_lags():
             errors.append(abs(distance**2 / controller.target - 1))
         return sum(errors[100:]) / 100
 
-    plain, damped = (kind(0.2, 3, 256) for kind in (AdaptiveKLController, DampedKLController))
+    plain, damped = AdaptiveKLController(0.2, 3, 256), DampedKLController(0.2, 3)  # 5% a step each
     assert late_error(damped) < min(0.2, late_error(plain) / 2)
 
 

@@ -38,7 +38,6 @@ def implied_settings(kind: str | None, settings: Record) -> Record:
             "standardize_rewards": False,
             "whiten_advantages": not settings.get("standardize_rewards"),
             "adap_kl_ctrl": False,  # GRPO
-            "kl_horizon": 10_000.0,
             "drop_tied_groups": False,
         },
         "rewarded": {  # ILQL

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from rlhf.data.settings import learning_rate
 from rlhf.data.split import held_out_count
 from rlhf.flags.groups import ModelFlags
 from rlhf.heads import ValueHead
+from rlhf.kl import DampedKLController
 from rlhf.pretrained import load, load_policy
 from rlhf.rollout import RewardScale, RolloutBuffer
 from rlhf.run.metrics import degeneration
@@ -197,7 +199,7 @@ def test_only_a_model_that_should_end_loses_by_a_truncated_answer(plain, tmp_pat
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo", "ppo_critic"])
-@pytest.mark.parametrize("target, factor", [(1e-9, 1.1), (100, 0.9)])
+@pytest.mark.parametrize("target, factor", [(1e-9, 1.05), (100, 0.95)])
 def test_against_a_reward_model_the_kl_coefficient_adapts_at_once(
     plain, saved, script, target, factor
 ):
@@ -207,8 +209,9 @@ def test_against_a_reward_model_the_kl_coefficient_adapts_at_once(
     coefs, moves = [row["objective/kl_coef"] for row in rows], []
     assert coefs[0] == 0.2
     for row, coef in zip(rows, coefs[1:], strict=False):
-        moves.append(1.1 if row["objective/kl"] > target else 0.9)
-        assert coef == pytest.approx(row["objective/kl_coef"] * moves[-1])
+        is_over = row["objective/kl"] > target
+        moves.append(1.05 if is_over else 0.95)
+        assert coef == pytest.approx(0.2 * math.prod(moves) * (8 if is_over else 1))
     assert factor in moves
 
 
@@ -249,8 +252,10 @@ def test_truncation_and_repetition_are_counted():
     assert degeneration(samples) == {"truncated": 1 / 4, "distinct_2": 3 / 6}
 
 
-@pytest.mark.parametrize("script", ["ppo", "grpo", "ppo_critic"])
-def test_a_slow_start_does_not_switch_the_kl_penalty_off(plain, script):
-    folder = plain(script, adap_kl_ctrl=True, kl_horizon=1, learning_rate=1e-6, max_steps=7)
-    coefs = [row["objective/kl_coef"] for row in running.steps(folder)]
-    assert coefs == pytest.approx([0.2, 0.1, 0.05, 0.025, 0.02, 0.02, 0.02])
+def test_a_slow_start_does_not_switch_the_kl_penalty_off():
+    controller = DampedKLController(0.2, 2)
+    for _ in range(200):
+        controller.update(0.0, 32)
+    assert controller.coef == pytest.approx(0.02)
+    controller.update(8.0, 32)
+    assert controller.coef > 0.16
