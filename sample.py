@@ -176,6 +176,7 @@ def write_completions(
                 row |= {"transcript": s.transcript, "ended_by": s.ended_by} if s.ended_by else {}
                 row |= {"reward": s.reward} if args.has_reward else {}
                 row |= {"reward_parts": s.reward_parts} if s.reward_parts else {}
+                row |= {"reward_gaps": s.reward_gaps} if s.reward_gaps else {}
                 if args.num_samples:
                     row["row"] = len(samples) // args.written + 1
                     row["ended"] = s.completion.ended

@@ -81,7 +81,7 @@ def test_a_language_model_is_no_reward_model(saved):
 
 @pytest.mark.parametrize(
     "result",
-    [[1.0, math.nan], [1.0, None], [1.0], None, 3.0, [1, math.inf], {0: 0.5, 1: 0.7}, {1, 2}, "12"],
+    [[1.0, math.nan], [1.0], None, 3.0, [1, math.inf], {0: 0.5, 1: 0.7}, {1, 2}, "12"],
 )
 def test_a_reward_function_must_return_one_finite_number_each(result):
     with pytest.raises(UserError, match="one finite number for each"):

@@ -4,18 +4,50 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from rlhf.data import Prompt
 from rlhf.messages import UserError, notice
+from rlhf.run.process import active
 from rlhf.run.user_functions import call_each
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scorer = Callable[[list[Prompt], list[str]], list[float]]
 NOT_MESSAGES = (
-    "`prompts` and `completions` are lists of strings here, not of messages as in TRL. Use "
-    'completion for completion[0]["content"], and a parameter `messages` for the conversations.'
+    "`prompts` and `completions` are lists of strings here, not of messages as in TRL. To use a "
+    "reward that was written for TRL, wrap it: reward = rlhf.run.from_trl(your_function)."
 )
+
+
+def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reward for TRL's GRPOTrainer, as one of ours. It gets the arguments that it gets there.
+
+    Prompts and completions are messages unless the data has a `prompt` column of strings. Of
+    `trainer_state` there are `global_step` and `max_steps`. The two logging hooks do nothing.
+    """
+    name = getattr(function, "__name__", type(function).__name__)
+
+    def reward(prompts: list[str], completions: list[str], messages: Any, **columns: Any) -> Any:
+        texts: dict[str, Any] = {"prompts": prompts, "completions": completions}
+        if not isinstance(columns.pop("prompt", [None])[0], str):
+            answers = [[{"role": "assistant", "content": text}] for text in completions]
+            texts = {"prompts": messages, "completions": answers}
+        run = active.get()
+        done, total = (run.progress.finished, run.total_steps) if run else (0, 0)
+        offer: dict[str, Any] = {
+            "trainer_state": SimpleNamespace(global_step=done, max_steps=total)
+        }
+        offer |= dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
+        return call_each(function, [columns | texts | offer], name, "fn(completions, **kwargs)")[0]
+
+    # The names in a signature decide what a reward is given, and which columns count as used.
+    own = inspect.signature(reward).parameters
+    names = {*own, "completion_ids", *inspect.signature(function).parameters} - {"columns"}
+    named = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY, default=None) for x in names]
+    vars(reward)["__signature__"] = inspect.Signature([*named, own["columns"]])
+    reward.__name__ = name
+    return reward
 
 
 def checks_columns(**readers: Callable[[Any], object]) -> Callable[[F], F]:
@@ -43,7 +75,7 @@ def check_columns(function: Callable[..., Any], prompts: Iterable[Prompt]) -> No
                 faults.append(f"`{name}` beside {prompt.turns[-1]['content']!r:.100}: {cause}")
     if faults:
         raise UserError(
-            f"the reward cannot use {len(faults)} values. Mend or remove their rows. "
+            f"the reward cannot use {len(faults)} values. Fix or remove their rows. "
             f"The first is the {faults[0]}."
         )
 
@@ -53,8 +85,6 @@ def call_reward_fn(
     prompts: list[str],
     completions: list[str],
     columns: dict[str, list],
-    *,
-    may_abstain: bool = False,  # whether None may stand for a score, as another reward will judge
 ) -> list[Any]:
     """Call a reward function, and check what it returns."""
     given = columns | {"prompts": prompts, "completions": completions}
@@ -67,18 +97,18 @@ def call_reward_fn(
         raise
     ordered = not isinstance(result, Mapping | Set | str | bytes)  # a dict would give its keys
     try:
-        scores = [x if x is None and may_abstain else float(x) for x in result] if ordered else []
+        scores = [x if x is None else float(x) for x in result] if ordered else []
     except (TypeError, ValueError):
         scores = []
     if len(scores) != len(prompts) or not all(x is None or math.isfinite(x) for x in scores):
         raise UserError(
             f"{called} returned {result!r:.200} for {len(prompts)} completions. It must return a "
-            "list with one finite number for each, or None for those that another reward judges."
+            "list with one finite number for each, or None for those that it cannot judge."
         )
     return scores
 
 
-def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
+def function_scorer(function: Callable[..., Any]) -> Scorer:
     named = inspect.signature(function).parameters
 
     def score(prompts: list[Prompt], completions: list[str]) -> list[float]:
@@ -90,6 +120,6 @@ def function_scorer(function: Callable[..., Any], may_abstain: bool) -> Scorer:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name) for row in rows] for name in names}
         texts = [prompt.on_request["prompts"] for prompt in prompts]
-        return call_reward_fn(function, texts, completions, columns, may_abstain=may_abstain)
+        return call_reward_fn(function, texts, completions, columns)
 
     return score

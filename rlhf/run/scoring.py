@@ -3,7 +3,7 @@
 import copy
 import inspect
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +20,7 @@ from rlhf.run.reward_functions import Scorer, check_columns, function_scorer
 from rlhf.run.samples import Sample, raw_text, whole_answer
 
 RAW = "raw_completions"
+ENOUGH_PROMPTS = 32  # to tell whether most go unjudged
 
 
 @dataclass
@@ -50,9 +51,10 @@ class Reward:
         self.wants_raw = len(blind) < len(functions)
         self.is_sum = len(self.weights) > 1 or bool(args.reward_weights)
         self.scorers: dict[str, Scorer] = {
-            name: function_scorer(function, self.is_sum) for name, function in functions.items()
+            name: function_scorer(function) for name, function in functions.items()
         }
         self.classifier, self.said_cut = None, False
+        self.judged: Counter[bool] = Counter()  # prompts, by whether any of their answers was
         if model := args.reward_model_name_or_path:
             resident = data is None or data.kind == "prompts"
             self.classifier = self.scorers[MODEL_PART] = Classifier(args, model, resident)
@@ -134,32 +136,46 @@ class Reward:
         """Weighted sums, in which a None makes an answer neither better nor worse than its rivals.
 
         It stands for that part's mean over the other answers to the prompt, or for 0 without any.
+        If no reward judges any answer to a prompt, they get the mean score of the other prompts.
         """
-        given = defaultdict(list)
+        scored: dict[tuple[str, str], list[float]] = defaultdict(list)
         for prompt, judgement in zip(prompts, judgements, strict=True):
-            scored = {name: x for name, x in judgement.parts.items() if x is not None}
-            counted = [
-                name for name in scored if self.weights[name] or not any(self.weights.values())
-            ]
-            if not counted:
-                raise UserError(
-                    f"no reward judges the answer to {prompt.text[-100:]!r}: each with a weight "
-                    "returned None. Let one of them score it, or remove the row."
-                )
-            for name, x in scored.items():
-                given[prompt.key, name].append(x)
+            for name, x in judgement.parts.items():
+                scored[prompt.key, name] += [] if x is None else [x]
+        counted = [name for name, weight in self.weights.items() if weight] or [*self.weights]
+        is_judged = {p.key: any(scored[p.key, name] for name in counted) for p in prompts}
+        self.count_unjudged(prompts, is_judged)
 
         def value(prompt: Prompt, name: str, x: float | None) -> float:
-            return statistics.fmean(given[prompt.key, name] or [0]) if x is None else x
+            return statistics.fmean(scored[prompt.key, name] or [0]) if x is None else x
 
-        return [
+        sums = [
             sum(self.weights[name] * value(prompt, name, x) for name, x in judgement.parts.items())
             for prompt, judgement in zip(prompts, judgements, strict=True)
         ]
+        pairs = [(x, is_judged[prompt.key]) for x, prompt in zip(sums, prompts, strict=True)]
+        mean = statistics.fmean([x for x, judged in pairs if judged] or [0])
+        return [x if judged else mean for x, judged in pairs]
+
+    def count_unjudged(self, prompts: list[Prompt], is_judged: dict[str, bool]) -> None:
+        """A few such prompts are left out of learning. If most are, the reward is at fault."""
+        is_first = not self.judged[False]
+        self.judged.update(is_judged.values())
+        if all(is_judged.values()):
+            return
+        example = next(prompt for prompt in prompts if not is_judged[prompt.key]).text[-100:]
+        what = f"no reward judges the answers to {self.judged[False]} of {self.judged.total()}"
+        what += f" prompts, such as {example!r}: each with a weight returned None."
+        is_sure = self.judged.total() >= ENOUGH_PROMPTS or not self.judged[True]
+        if is_sure and self.judged[False] > self.judged[True]:
+            raise UserError(f"{what} Let one of them score such rows, or remove the rows.")
+        if is_first:
+            notice(f"{what} They get the mean score, and `reward/NAME/none` counts them.")
 
     def with_facts(self, prompt: Prompt, completion: Completion | str, first: Prompt) -> Prompt:
         """The prompt, with all that a function may ask for. `first` opened the conversation."""
         facts: dict[str, Any] = {"prompts": first.question, "messages": copy.deepcopy(prompt.turns)}
+        facts["step"] = run.step if (run := active.get()) else 0
         if isinstance(completion, str):  # the row's own answer
             facts |= {RAW: completion, "ended": True}
             if self.tokenizer:

@@ -73,10 +73,19 @@ def one(prompts):
 def test_none_leaves_a_row_to_the_other_rewards():
     assert reward_of("only_a", "one")(SAMPLES) == [3, 1]
     assert [sample.reward_parts for sample in SAMPLES] == [{"only_a": 2, "one": 1}, {"one": 1}]
-    with pytest.raises(UserError, match="None for those that another reward judges"):
-        reward_of("only_a")(SAMPLES)
-    with pytest.raises(UserError, match="no reward judges the answer to 'b'"):
-        reward_of("only_a", "one", reward_weights=["one=0"])(SAMPLES)
+
+
+@pytest.mark.parametrize("names, weights", [(["only_a"], []), (["only_a", "one"], ["one=0"])])
+def test_a_prompt_that_nothing_judges_gets_the_mean_unless_most_do(names, weights, capsys):
+    reward = reward_of(*names, reward_weights=weights)
+    for _ in range(20):
+        assert reward(SAMPLES) == [2, 2]
+    assert [sample.reward_gaps for sample in SAMPLES] == [[], ["only_a/none"]]
+    assert capsys.readouterr().err.count("no reward judges the answers to 1 of 2 prompts") == 1
+    with pytest.raises(UserError, match="answers to 21 of 41 prompts, such as 'b'"):
+        reward(SAMPLES[1:])
+    with pytest.raises(UserError, match="answers to 1 of 1 prompts"):
+        reward_of(*names, reward_weights=weights)(SAMPLES[1:])
 
 
 def for_trl(completions, **kwargs):
