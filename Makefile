@@ -42,29 +42,26 @@ gpu-speed:
 # Each is a file of rows, or a hub data set.
 ALPACA ?= tatsu-lab/alpaca
 HH ?= Anthropic/hh-rlhf
+CHATS ?= HuggingFaceH4/no_robots
 IMDB ?= stanfordnlp/imdb
 
 bench: $(VENV)/dev
-	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH) --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.short_answers --alpaca $(ALPACA)
+	$(BIN)/python -m benchmarks.steps --alpaca $(ALPACA) --hh $(HH)
 	$(BIN)/python -m benchmarks.fused
 	$(BIN)/python -m benchmarks.decoding
-	$(BIN)/python -m benchmarks.launches
-	$(BIN)/python -m benchmarks.precision --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.data_scale --alpaca $(ALPACA)
+	$(BIN)/python -m benchmarks.decode_step
+	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.preparing --chats $(CHATS)
 
 evidence: $(VENV)/dev
 	$(BIN)/python -m course.exact
-	$(BIN)/python -m benchmarks.learn_compare --imdb $(IMDB)
+	$(BIN)/python -m benchmarks.headlines --seeds 0 1 2
 	$(BIN)/python -m benchmarks.learn_defaults --imdb $(IMDB)
-	$(BIN)/python -m benchmarks.learn_ppo --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_ilql --imdb $(IMDB)
 	$(BIN)/python -m benchmarks.learn_arithmetic
 	$(BIN)/python -m benchmarks.learn_calculator
-	$(BIN)/python -m benchmarks.svamp --only rule start retries open --picture docs/images/svamp.png
+	$(BIN)/python -m benchmarks.svamp --only rule start PPO GRPO retries open --picture docs/images/svamp.png
 	$(BIN)/python -m benchmarks.learn_walks
-	$(BIN)/python -m benchmarks.learn_parity --alpaca $(ALPACA) --hh $(HH)
 
 $(VENV)/base: requirements.txt
 	$(PYTHON) -m venv $(VENV)

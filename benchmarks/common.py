@@ -1,4 +1,4 @@
-"""What the benchmarks share: options, measured processes, peers' environments and tables."""
+"""What the benchmarks share: options, measured processes and tables."""
 
 import argparse
 import gc
@@ -36,19 +36,9 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 DATA = {
     "alpaca": "tatsu-lab/alpaca",
+    "chats": "HuggingFaceH4/no_robots",
     "hh": "Anthropic/hh-rlhf",
     "imdb": "stanfordnlp/imdb",
-}
-PEERS = {
-    "trl-1.20": ["trl==1.20.*", "transformers==5.27.*", "peft"],
-    "trl-0.9.6": [
-        "trl==0.9.6",
-        "transformers==4.42.*",
-        "datasets==2.21.0",
-        "pyarrow==17.0.0",
-        "accelerate==0.33.0",
-        "rich",
-    ],
 }
 
 
@@ -59,7 +49,7 @@ def options(doc: str | None, *data: str) -> argparse.ArgumentParser:
             f"--{name}", default=DATA[name], help=f"a file, or by default {DATA[name]}"
         )
     parser.add_argument(
-        "--work", type=Path, default=ROOT / "outputs/benchmarks", help="for runs and peers"
+        "--work", type=Path, default=ROOT / "outputs/benchmarks", help="for the runs"
     )
     return parser
 
@@ -168,21 +158,10 @@ def train_once(script: str, folder: Path, **flags: Any) -> Path:
 
 def train_here(name: str, output: Path, **flags: Any) -> list[dict[str, Any]]:
     """Run a script, such as sft, quietly and in this process. Returns the log of its steps."""
-    module = import_module(f"train_{name}")
+    module = import_module(name if "." in name else f"train_{name}")
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         module.main(parse(module.Args, words(output_dir=output, **flags)))
     return read_steps(output)
-
-
-def peer_python(name: str, work: Path) -> Path:
-    """The interpreter of a peer's own environment, made on first use with our version of torch."""
-    folder = work / name
-    if not (folder / "installed").exists():
-        execute([sys.executable, "-m", "venv", folder])
-        torch_version = f"torch=={torch.__version__.partition('+')[0]}"
-        execute([folder / "bin/pip", "install", "--quiet", torch_version, *PEERS[name]])
-        (folder / "installed").touch()
-    return folder / "bin/python"
 
 
 def race(

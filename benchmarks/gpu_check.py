@@ -1,6 +1,6 @@
 """One check for whoever has a GPU: random weights, nothing to install, no network, a few minutes.
 
-Each result is printed as it comes. A short cut that has turned itself off is a failure here.
+Each result is printed as it comes. A fast path that has turned itself off is a failure here.
 """
 
 import argparse
@@ -82,7 +82,7 @@ class Setup:
         return flags | {"micro_batch_tokens": 16384}
 
 
-def short_cuts(setup: Setup) -> Result:
+def fast_paths(setup: Setup) -> Result:
     policy = setup.policy()
     found = {"packing": policy.packed, "the fused head": policy.transform is not None}
     generate(policy, setup.tokenizer, [[1]], [[0]], Sampling(2, []))
@@ -244,7 +244,7 @@ def decoding_speed(setup: Setup) -> Result:
 
 
 CHECKS: dict[str, Callable[[Setup], Result]] = {
-    "short cuts": short_cuts,
+    "fast paths": fast_paths,
     "greedy sampling": greedy_sampling,
     f"{HALF}, Llama": partial(half_against_fp32, "Llama"),
     f"{HALF}, logits like GPT-2's": partial(half_against_fp32, "GPT-2"),

@@ -1,7 +1,8 @@
 """How busy we keep a GPU, on a random Llama of 1B weights. It installs and downloads nothing.
 
 Each script runs once, and changes its way of computing from step to step, so the ways take turns
-on one model and one batch. Then come a profile, the fused operation beside its peers, and sampling.
+on one model and one batch. Then come a profile, a plain transformers loop, a GRPO step at its
+defaults, the fused operation and its peers, and sampling.
 """
 
 import argparse
@@ -114,6 +115,40 @@ def race(script: str, work: Path, timed: int, rate: float, profile: Any, **flags
         common.row([script, *way, *speed])
 
 
+def plain_sft(model: Path, rows: list[dict[str, str]], timed: int) -> float:
+    """The seconds of an SFT step in transformers alone, with padding and full logits."""
+    net = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(common.DEVICE)
+    tokenizer = hf.AutoTokenizer.from_pretrained(model, pad_token="</s>")
+    texts = [row["prompt"] + row["chosen"] for row in rows]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(common.DEVICE)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-6, fused=True)
+
+    def step() -> None:
+        with torch.autocast(net.device.type, torch.bfloat16, enabled=common.DTYPE == "bfloat16"):
+            loss = net(inputs["input_ids"], inputs["attention_mask"], labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return common.race({"plain": step}, timed)["plain"]
+
+
+def default_grpo(work: Path, tiny: bool) -> None:
+    """64 prompts × 8 answers × 512 tokens, with the batch sizes left to the defaults."""
+    prompts, length = (2, 4) if tiny else (64, 512)
+    flags: dict[str, Any] = {"batch_size": prompts, "max_new_tokens": length, "max_steps": 3}
+    flags["model_name"] = random_models.save_shape(work / "small", "tiny" if tiny else "0.5B")
+    flags["train_file"] = random_models.save_pairs(work / "prompts.jsonl", 256, 128)
+    flags |= {"reward_fn": f"{random_models.__file__}:reward", "num_eval_prompts": 0}
+    last = common.train_here("examples.train_grpo", work / "grpo", cache_dir=work, **flags)[-1]
+    print(
+        "A GRPO step, in seconds:",
+        {name: round(x, 2) for name, x in last.items() if "time" in name},
+    )
+
+
 @contextmanager
 def section(name: str, failed: list[str]) -> Iterator[None]:
     """Time on a GPU is scarce, so a failure is printed and the other sections still run."""
@@ -158,6 +193,13 @@ def main() -> None:
             print(f"\nA compiled step of {args.scripts[0]}:")
             order = "self_device_time_total" if CUDA else "self_cpu_time_total"
             print(profile.key_averages().table(order, row_limit=15, max_name_column_width=40))
+
+        with section("plain transformers", failed):
+            seconds = plain_sft(model, common.read_log(work, "pairs"), timed)
+            print(f"The SFT step in plain transformers: {1000 * seconds:.0f} ms")
+
+        with section("GRPO", failed):
+            default_grpo(work, args.tiny)
 
         case = (16, 500, 16, 1) if args.tiny else (4096, 128_000, 2048, 10)
         common.table(["the fused operation", "ms (GB)"], [])

@@ -6,6 +6,7 @@ Finished models and measurements are kept under --work, so a second call only ad
 The tables and the picture show all that is there. docs/headlines.md explains them.
 """
 
+import argparse
 import json
 import random
 import statistics
@@ -29,11 +30,12 @@ POLICIES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "orpo": ("train_orpo", "pairs", {"max_steps": 120}),
     "dpo": ("examples.train_dpo", "pairs", {"max_steps": 120}),
     "ilql": ("train_ilql", "rated", {"num_train_epochs": 1}),
+    "ilql_backbone": ("train_ilql", "rated", {"max_steps": 125, "freeze_model": False}),
     "ppo_no_kl": ("train_ppo", "stories", {"max_steps": 15, "init_kl_coef": 0}),
 }
 BEST_OF = {"sft": 1, "best_of_4": 4}
 BASELINES = ["longer", "linear", "ab_test", "judge"]
-RANKERS = [*BASELINES, "reward", "orpo", "dpo", "ilql"]
+RANKERS = [*BASELINES, "reward", "orpo", "dpo", "ilql", "ilql_backbone"]
 METHODS = list(dict.fromkeys([*RANKERS, *BEST_OF, *POLICIES]))
 
 
@@ -166,7 +168,7 @@ def draw(points: dict[str, list[Row]], path: Path) -> None:
         "variety kept": "variety, as a fraction of SFT's",
     }
     for axis, (name, title) in zip(axes, panels.items(), strict=True):
-        for (method, results), marker in zip(points.items(), "*sooDD^x", strict=False):
+        for (method, results), marker in zip(points.items(), "*sooDD^vx", strict=False):
             kls, values = ([x[key] for x in results] for key in ("kl", name))
             axis.scatter(kls, values, label=method, marker=marker)
         axis.set_xscale("symlog", linthresh=1)
@@ -176,13 +178,17 @@ def draw(points: dict[str, list[Row]], path: Path) -> None:
     figure.savefig(path)
 
 
-def main() -> None:
+def options() -> argparse.ArgumentParser:
     parser = common.options(__doc__)
     parser.add_argument("--data", type=Path, help="a local copy. Default: download the CSV")
     parser.add_argument("--split", choices=["tune", "test"], default="test")
     parser.add_argument("--seeds", type=int, nargs="*", default=[0])
     parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
-    args = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    args = options().parse_args()
     folder = args.work / "headlines"
     if not (folder / "data/stories-test.jsonl").exists():
         recipe.prepare(args.data, folder / "data")

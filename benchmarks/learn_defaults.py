@@ -9,7 +9,6 @@ import train_ilql
 from benchmarks import common, queues
 from benchmarks.common import CHAT_MODEL, train_once
 from benchmarks.learn_arithmetic import TASK, answers
-from benchmarks.learn_compare import scored_samples
 from benchmarks.sentiment import ONLINE, SEEDS, TUNED_ILQL, Task
 from recipes.arithmetic import small_train
 
@@ -31,7 +30,7 @@ def sentiment(args: Any, seed: int) -> None:
     runs["GRPO"] = "examples.train_grpo", ONLINE | {"max_steps": 15}  # as many samples as PPO
     for name, (script, flags) in list(runs.items()):
         runs[f"{name}-fixed-KL"] = script, flags | {"adap_kl_ctrl": False}
-    runs["ILQL"] = "train_ilql", {"train_file": task.file("rewarded", scored_samples(task))}
+    runs["ILQL"] = "train_ilql", {"train_file": task.offline_rows()}
     for factor in (0.01, 100) if seed == SEEDS[0] else ():
         runs[f"PPO × {factor}"] = (
             "train_ppo",
@@ -78,7 +77,7 @@ def new_task(args: Any, seed: int) -> None:
         return f"{share:.3f}"
 
     def train(name: str, script: str, start: Any, rows: Any, pairs: str = "", **flags: Any) -> Path:
-        """`pairs` names the script's metric of how many held-out pairs it ranks rightly."""
+        """`pairs` names the script's metric of its accuracy on held-out pairs."""
         flags |= {"model_name_or_path": start, "train_file": rows, "seed": seed}
         flags |= {"validation_file": f"{QUEUES}:held_out_pairs"} if pairs else {}
         folder, results = train_once(script, work / name, **flags), []

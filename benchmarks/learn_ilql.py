@@ -1,12 +1,11 @@
 """ILQL on the sentiment task, and the same without its shared head or its λ-returns."""
 
-import itertools
 import statistics
 from typing import Any
 
 from benchmarks import common
-from benchmarks.learn_compare import ilql
-from benchmarks.sentiment import KL_COEF, Task, each, mean
+from benchmarks.headline_writing import variety
+from benchmarks.sentiment import KL_COEF, SEEDS, TUNED_ILQL, Result, Task, each, mean
 
 # Each has the strengths of steering that suit the size of its values.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -16,10 +15,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def variety(samples: Any) -> float:
-    """The share of the samples' word pairs that are distinct."""
-    pairs = [pair for text in samples for pair in itertools.pairwise(text.split())]
-    return len(set(pairs)) / len(pairs)
+def ilql(
+    task: Task, name: str = "ilql", betas: tuple[float, ...] = (3, 6, 9), **changes: Any
+) -> dict[str, list[Result]]:
+    """For each strength, the result of each seed."""
+    flags = TUNED_ILQL | {"train_file": task.offline_rows()} | changes
+    folders = [task.train("train_ilql", f"{name}-{seed}", seed=seed, **flags) for seed in SEEDS]
+    return {f"β {beta}": [task.measure(folder, beta) for folder in folders] for beta in betas}
 
 
 def main() -> None:

@@ -15,8 +15,8 @@ SIZES = """hidden_size intermediate_size num_hidden_layers num_attention_heads n
     vocab_size""".split()
 SHAPES = {
     "tiny": (64, 64, 2, 4, 2, 100),
-    "narrow": (48, 64, 30, 3, 1, 49152),  # as many operations as the next, but quick
     "135M": (576, 1536, 30, 9, 3, 49152),  # as SmolLM2-135M
+    "0.5B": (896, 4864, 24, 14, 2, 151936),  # as Qwen2.5-0.5B
     "1B": (2048, 8192, 16, 32, 8, 128256),  # as Llama 3.2 1B
 }
 

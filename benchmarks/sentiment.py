@@ -24,16 +24,9 @@ BUDGET, HELD_OUT, NEW_TOKENS = 960, 120, 24  # scored samples to learn from; pro
 SEEDS = (0, 1, 2)
 KL_COEF = 0.2  # the objective is reward − KL_COEF·KL
 ONLINE = common.JUDGED | {"max_new_tokens": NEW_TOKENS}
-# Tuned for this task's objective. Noise in the gradient spends KL and buys no reward, so an adapter
-# trains in many small updates, and a young value head is kept from moving the policy.
-LORA = {"use_peft": True, "lora_rank": 64}
-TUNED = LORA | {"max_steps": 30, "learning_rate": 1e-3, "mini_batch_size": 4, "temperature": 1}
-TUNED_PPO = TUNED | {"batch_size": 32, "group_size": 1, "init_kl_coef": 0.3, "max_step_kl": 0}
-TUNED_PPO |= {"standardize_rewards": False, "reward_baseline": 3}
-TUNED_PPO |= {"vf_coef": 0.001, "cliprange_value": 10}
 TUNED_ILQL: dict[str, Any] = {"dueling": False, "entropy_scaling": False}
 TUNED_ILQL |= {"num_train_epochs": 2, "learning_rate": 2e-4}
-Result = dict[str, float]
+Result = dict[str, Any]
 
 
 class Task:
@@ -63,6 +56,16 @@ class Task:
         shared |= {"num_eval_prompts": 0, "validation_split_percentage": 0}
         self.once(f"{name}-done", lambda: common.train(script, self.work / name, **shared | flags))
         return self.work / name
+
+    def offline_rows(self) -> Path:
+        """What ILQL learns from: two scored samples of each prompt, by the starting model."""
+
+        def compute() -> list[dict[str, Any]]:
+            prompts = [prompt for prompt in self.prompts[: BUDGET // 2] for _ in range(2)]
+            rows = zip(prompts, *self.sample(self.start, prompts, seed=0), strict=True)
+            return [{"prompt": p, "completion": sample.text, "reward": r} for p, sample, r in rows]
+
+        return self.file("rewarded", self.once("scored", compute))
 
     @functools.cached_property
     def start(self) -> Policy:

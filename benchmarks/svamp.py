@@ -18,7 +18,9 @@ LABELS = {
     "start": "SFT on 256 equations",
     "retries": "256 equations, then its own right answers",
     "equations": "SFT on all the equations",
-    "open": "all equations, and generated stories",
+    "open": "SFT on all equations and 8,000 model-written rows",
+    "PPO": "256 equations, then PPO",
+    "GRPO": "256 equations, then GRPO",
 }
 
 
@@ -48,18 +50,17 @@ def report(study: Study, method: str, rival: str, seeds: list[int], parts: list[
     return [method, *cells, percent(right.mean(0)), by_seed, percent(gain), cost]
 
 
-def draw(results: dict[str, np.ndarray], path: Path) -> None:
-    """A bar for each method, from its result on each problem, among the published figures."""
+def draw(results: dict[str, tuple[float, float]], path: Path) -> None:
+    """A bar for each method's accuracy and standard error, among the published figures."""
     bars = [(share, 0.0, f"{name} (published)", "0.75") for name, share in PUBLISHED.items()]
-    for method, right in results.items():
-        colour = "C1" if method == "rule" else "C0"
-        bars.append((right.mean(), standard_error(right), LABELS.get(method, method), colour))
+    for method, (share, error) in results.items():
+        bars.append((share, error, LABELS.get(method, method), "C1" if method == "rule" else "C0"))
     shares, errors, labels, colours = zip(*sorted(bars), strict=True)
     figure, axis = common.figure(1)
     figure.set_figwidth(7.5)
     drawn = axis.barh(labels, shares, xerr=errors, color=colours)
     axis.bar_label(drawn, fmt="%.1f", padding=4)
-    axis.set(xlabel="% of SVAMP right. Blue: SmolLM2-135M-Instruct", xlim=(0, max(shares) + 7))
+    axis.set(xlabel="accuracy, %. Blue: SmolLM2-135M with a calculator", xlim=(0, max(shares) + 7))
     figure.savefig(path)
 
 
@@ -90,7 +91,8 @@ def main() -> None:
     for method in args.only:
         common.row(report(study, method, args.against, args.seeds, parts))
     if args.picture:
-        draw({x: outcomes(study, x, args.seeds, parts).mean(0) for x in args.only}, args.picture)
+        right = {x: outcomes(study, x, args.seeds, parts).mean(0) for x in args.only}
+        draw({x: (y.mean(), standard_error(y)) for x, y in right.items()}, args.picture)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import common, gpu_check, gpu_speed, launches, learn_walks
+from benchmarks import common, gpu_check, gpu_speed, learn_walks
 from benchmarks.headline_ranking import ab_test, linear_scores, ranking
 from benchmarks.headline_writing import variety
-from tests import running
+from tests import launches, running
 from tests.running import ROOT, SCRIPTS
 
 
@@ -27,12 +27,12 @@ def test_gpu_check_runs_on_the_cpu():
         ("rlhf.fast.decoders.why_not_decoded", lambda *_: "other logits"),
     ],
 )
-def test_gpu_check_fails_when_a_short_cut_turns_itself_off(monkeypatch, capsys, name, stand_in):
+def test_gpu_check_fails_when_a_fast_path_turns_itself_off(monkeypatch, capsys, name, stand_in):
     monkeypatch.setattr(name, stand_in)
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--only", "short cuts"])
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--only", "fast paths"])
     with pytest.raises(SystemExit, match="True"):
         gpu_check.main()
-    assert "| short cuts | FAILED |" in capsys.readouterr().out
+    assert "| fast paths | FAILED |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("wrong", [2.1, float("nan")])
@@ -76,6 +76,7 @@ def test_gpu_speed_runs_on_the_cpu(monkeypatch, capsys):
     gpu_speed.main()
     printed = capsys.readouterr().out
     assert printed.count("| ilql |") == 4 and "aten::mm" in printed and "| tiny |" in printed
+    assert "in plain transformers" in printed and "time/sampling" in printed
 
 
 def test_the_measures_of_headlines():

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from benchmarks import common, launches
+from benchmarks import common
 from rlhf import logprobs
 from rlhf.fast.decoders import GraphedDecoder, PaddedDecoder, choose_decoder
 from rlhf.fast.gpu_packing import DevicePacking
 from rlhf.generate import Sampling, generate
-from tests import running, tiny
+from tests import launches, running, tiny
 from tests.test_attention import compare_with_each_sequence_alone
 from tests.test_generate import TOKENIZER
 from tests.test_logprobs import compare_under_autocast, compare_with_autograd

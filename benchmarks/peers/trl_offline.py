@@ -1,6 +1,6 @@
-"""SFT, ORPO or DPO under TRL 1.20, on given batches in a given order. Runs in its own environment.
+"""SFT, ORPO or DPO under TRL, on given batches in a given order.
 
-python trl_offline.py sft|orpo|dpo DTYPE MODEL BATCHES.jsonl BATCH_SIZE LEARNING_RATE OUTPUT_DIR
+Its arguments: sft|orpo|dpo DTYPE MODEL BATCHES.jsonl BATCH_SIZE LEARNING_RATE OUTPUT_DIR
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What RL on a chat model's short answers waits for, beside TRL, `generate` and llama.cpp."""
+"""One decoding step for a batch of short answers, compared with transformers and llama.cpp."""
 
 import shutil
 import statistics
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from benchmarks import common, steps
+from benchmarks import common
 from benchmarks.common import CHAT_MODEL, DTYPE
-from benchmarks.jobs import grpo_job, matrix_sizes, offline_job
+from benchmarks.jobs import matrix_sizes
 from rlhf.fast.decoders import choose_decoder
 from rlhf.fast.layers import decoding_weights
 from rlhf.fast.process import tune_process
@@ -68,28 +68,16 @@ def decoding_steps(work: Path, rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = common.options(__doc__, "alpaca")
-    parts = ["decoding", "grpo", "sft"]
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    args = parser.parse_args()
+    args = common.options(__doc__).parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     tune_process()
     rate = common.matmul_rate(DTYPE)
     print(f"{DTYPE} matrix products: {rate / 1e9:.0f} GFLOP/s")
-
-    if "decoding" in args.only:
-        blocks, hidden, vocabulary = matrix_sizes(CHAT_MODEL)
-        least = 2 * (blocks + hidden * vocabulary) * SEQUENCES / rate
-        times = decoding_steps(args.work, rounds=5).items()
-        rows = [[name, round(1000 * x), f"{least / x:.0%}"] for name, x in times]
-        common.table([f"a decoding step for {SEQUENCES} sequences", "ms", "of matmul rate"], rows)
-
-    common.table(steps.HEADER, [])
-    if "grpo" in args.only:
-        common.row(steps.compare("grpo", grpo_job(args.work, 11), args.work, 1, "installed"))
-    if "sft" in args.only:
-        job = offline_job("sft", args.alpaca, args.work, 7)
-        common.row(steps.compare("sft", job, args.work, 1, "installed"))
+    blocks, hidden, vocabulary = matrix_sizes(CHAT_MODEL)
+    least = 2 * (blocks + hidden * vocabulary) * SEQUENCES / rate
+    times = decoding_steps(args.work, rounds=5).items()
+    rows = [[name, round(1000 * x), f"{least / x:.0%}"] for name, x in times]
+    common.table([f"a decoding step for {SEQUENCES} sequences", "ms", "of matmul rate"], rows)
 
 
 if __name__ == "__main__":
