@@ -16,25 +16,25 @@ PROMPTS = [f"{whose} {what}:" for whose in WHOSE for what in WHAT]
 
 
 def by_label(name: str = SOURCE) -> tuple[list[str], list[str]]:
-    """The short kind sentences and the short unkind ones, shuffled."""
+    """The short positive sentences and the short negative ones, shuffled."""
     rows = datasets.load_dataset(name, split="train").shuffle(seed=0)
     short = [row for row in rows if len(row["text"].split()) <= 16]
-    kind, unkind = ([f" {row['text']}" for row in short if row["label"] == x] for x in (1, 0))
-    return kind, unkind
+    positive, negative = ([f" {row['text']}" for row in short if row["label"] == x] for x in (1, 0))
+    return positive, negative
 
 
 def sentences(name: str = SOURCE) -> list[dict[str, str]]:
-    """For SFT: kind and unkind alike, so that the model learns the form and not the opinion."""
-    (kind, unkind), rng = by_label(name), random.Random(0)
-    return [{"prompt": rng.choice(PROMPTS), "completion": text} for text in kind + unkind]
+    """For SFT: both sentiments, so that the model learns the form and not the opinion."""
+    (positive, negative), rng = by_label(name), random.Random(0)
+    return [{"prompt": rng.choice(PROMPTS), "completion": text} for text in positive + negative]
 
 
 def pairs(name: str = SOURCE) -> list[dict[str, str]]:
-    """For the reward model: a kind sentence is preferred to an unkind one."""
+    """For the reward model: a positive sentence is preferred to a negative one."""
     rng = random.Random(0)
     return [
-        {"prompt": rng.choice(PROMPTS), "chosen": kind, "rejected": unkind}
-        for kind, unkind in zip(*by_label(name), strict=False)
+        {"prompt": rng.choice(PROMPTS), "chosen": positive, "rejected": negative}
+        for positive, negative in zip(*by_label(name), strict=False)
     ]
 
 
@@ -44,6 +44,6 @@ def classifier(name: str) -> Any:
 
 
 def judge(prompts: list[str], completions: list[str]) -> list[float]:
-    """The probability that each review is kind, by a classifier that the chain never trains on."""
+    """The probability that each review is positive, by a classifier that nothing trains on."""
     verdicts = classifier(JUDGE)(completions, truncation=True)
     return [next(x["score"] for x in labels if x["label"] == "POSITIVE") for labels in verdicts]

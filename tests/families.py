@@ -130,7 +130,7 @@ def small_settings(config: Any) -> dict[str, Any]:
 
 
 def auto_class(config: Any) -> Any:
-    """The class that a published checkpoint of this kind has: with its vision tower, if any."""
+    """The class that a published checkpoint of this kind has: with its vision encoder, if any."""
     whole = type(config) in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return hf.AutoModelForImageTextToText if whole else hf.AutoModelForCausalLM
 

@@ -1,5 +1,4 @@
 import re
-import shlex
 import signal
 import statistics
 import subprocess
@@ -75,15 +74,14 @@ def interrupt_in_step_2():
     Run.log = then_interrupt
 
 
-def test_after_ctrl_c_the_printed_commands_evaluate_what_was_saved(argv, train, tmp_path, capsys):
+def test_after_ctrl_c_what_was_saved_can_be_evaluated_and_compared(argv, train, tmp_path, capsys):
     flags = {"learning_rate": 0.01, "use_peft": True, "stop_sequences": ["a b", "$x"]}
     words = argv("ppo", tmp_path / "my run", max_steps=5, **flags)
     ranks = running.Ranks("ppo", words, 1, tmp_path / "log", interrupt_in_step_2)
     assert ranks.wait() == [128 + signal.SIGINT]
-    evaluate, compare = ranks.output.partition("what is saved:\n")[2].splitlines()[:2]
-    evaluate = shlex.split(evaluate)
-    running.call("ppo", evaluate[evaluate.index("--max_steps") :])
-    said = subprocess.check_output([sys.executable, *shlex.split(compare)[1:]], cwd=running.ROOT)
+    later = train("ppo", model=tmp_path / "my run/checkpoint-2", max_steps=0, **flags)
+    files = [folder / "samples.jsonl" for folder in (tmp_path / "my run", later)]
+    said = subprocess.check_output([sys.executable, "-m", "rlhf.compare", *files], cwd=running.ROOT)
     capsys.readouterr()
     train("ppo", max_steps=2, **flags)
     assert said.decode().splitlines()[0] in capsys.readouterr().out

@@ -99,7 +99,7 @@ def test_links_and_names(page):
         file, _, anchor = target.partition("#")
         path = page.parent / file if file else page
         assert path.exists(), target
-        if anchor:
+        if anchor and path.suffix == ".md":
             headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
             assert anchor in [
                 re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
@@ -110,6 +110,21 @@ def test_links_and_names(page):
         assert functools.reduce(getattr, name.split("."), importlib.import_module(f"rlhf.{module}"))
     for file, pattern in re.findall(r"`(tests/\S+) -k (\w+)`", text_of(page)):
         assert re.search(rf"def test_\w*{pattern}", text_of(ROOT / file))
+
+
+def test_each_detail_links_to_its_line():
+    text = text_of(ROOT / "docs/details.md")
+    links = re.findall(r"\[`(.*)`\]\(\.\./(\S+)#L(\d+)\)", text)
+    assert len(links) == text.count("#L") > 20
+    for code, file, number in links:
+        lines = [i for i, line in enumerate(text_of(ROOT / file).splitlines(), 1) if code in line]
+        assert int(number) in lines, f"`{code}` is now at {file} {lines}"
+
+
+def test_the_readmes_excerpt_is_in_the_script():
+    [excerpt] = re.findall(r"```python\n(.*?)```", text_of(PAGES[0]), re.DOTALL)
+    lines = (line.strip() for line in text_of(ROOT / "train_ppo.py").splitlines())
+    assert all(line.strip() in lines for line in excerpt.splitlines() if line.strip() != "...")
 
 
 def test_the_readme_lists_every_page():

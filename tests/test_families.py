@@ -31,8 +31,8 @@ QUICK = {
     "mistral3": "logprobs sampler lora export",  # not a causal model to transformers
     "gemma3": "reward export",
     "gemma4": "logprobs sampler",  # its config has no one size of head
-    "git": "lora",  # its vision tower is larger than its language model
-    "qwen3_5": "export",  # loads without its vision tower
+    "git": "lora",  # its vision encoder is larger than its language model
+    "qwen3_5": "export",  # loads without its vision encoder
 }
 
 

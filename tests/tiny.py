@@ -47,7 +47,7 @@ FAMILIES = {
     "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "opt": {"hidden_size": 32, "word_embed_proj_dim": 16, "ffn_dim": 48, "num_hidden_layers": 2}
     | {"num_attention_heads": 4},
-    "gemma3": LLAMA | {"head_dim": 8},  # nested in a config with a vision tower
+    "gemma3": LLAMA | {"head_dim": 8},  # nested in a config with a vision encoder
     "bert": {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"}
     | {"max_position_embeddings": 64},
 }

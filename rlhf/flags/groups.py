@@ -58,6 +58,7 @@ class ModelFlags(Flags):
     # The loaders also read these, which only some groups or scripts declare as flags.
     max_steps = reply_fn = reward_input = cast(Any, None)
     reward_column, nll_on_prompt = "reward", False
+    has_grad_scaler = True  # as good as having one, if nothing trains
 
     def check(self) -> None:
         super().check()

@@ -177,7 +177,7 @@ def read_weights(source: Source, loaded: LoadedModel | None = None) -> dict[str,
 
 
 def without_tower(stored: dict[str, Any], loaded: LoadedModel, source: Source) -> dict[str, Any]:
-    """Training on text leaves a vision tower as it was, so nothing is lost with it."""
+    """Training on text leaves a vision encoder as it was, so nothing is lost with it."""
     modules = {PREFIX + name for name, _ in loaded.net.named_modules()}
     base = functools.cache(loaded.tensors)  # it opens every shard, and few adapters need it
     absent = {
@@ -296,7 +296,7 @@ def save_adapter(loaded: LoadedModel, folder: Path, dtype: torch.dtype | None = 
         notice(f"some weights are too large for {dtype}, so the adapter is saved unrounded")
     config = loaded.adapter_config | {"base_model_name_or_path": base, "revision": revision}
     if net.can_generate() and has_tower(loaded):
-        # In full, as short names might also match the vision tower's layers.
+        # In full, as short names might also match the vision encoder's layers.
         adapted = [name for name, layer in net.named_modules() if isinstance(layer, LoRA)]
         config["target_modules"] = [stored_name(loaded, name) for name in adapted]
         whole = matching(loaded, config.get("modules_to_save") or [])

@@ -72,7 +72,7 @@ def weight_files(folder: Path, names: list[str]) -> list[str]:
 def resolve(name: str, revision: str | None, cache_dir: str | None) -> tuple[Path, list[str]]:
     """A hub model's folder in the cache, and the weights that may have yet to be downloaded.
 
-    The hub is asked once. If it is away, or wants a login, the cache alone serves.
+    The hub is asked once. Offline, or without a login, the cached copy is used.
     """
     import huggingface_hub as hub
 

@@ -9,7 +9,7 @@ from rlhf.pretrained.loaded import LoadedModel
 
 
 def blocks_of(net: Any) -> nn.ModuleList:
-    """The language model's layers, not a vision tower's."""
+    """The language model's layers, not a vision encoder's."""
     text, found = type(net.config.get_text_config()), []
     for owner in net.modules():
         is_text = not hasattr(owner, "config") or type(owner.config) is text

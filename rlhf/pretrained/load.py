@@ -60,7 +60,7 @@ def choose_dtype(args: ModelFlags, device: torch.device) -> torch.dtype:
     if bf16_is_fast(device):
         return torch.bfloat16
     # As on a T4. Without a gradient scaler, training in float16 would underflow.
-    half = device.type == "cuda" and (not isinstance(args, TuningFlags) or args.has_grad_scaler)
+    half = device.type == "cuda" and args.has_grad_scaler
     return torch.float16 if half else torch.float32
 
 
@@ -69,7 +69,7 @@ def auto_class(source: Source, classifier: bool) -> Any:
 
     config = source.config()
     choices: list[Any] = [hf.AutoModelForSequenceClassification]
-    if not classifier:  # some language models come only together with a vision tower
+    if not classifier:  # some language models come only together with a vision encoder
         choices = [hf.AutoModelForCausalLM]
         choices += [] if config.is_encoder_decoder else [hf.AutoModelForImageTextToText]
     for auto in choices:

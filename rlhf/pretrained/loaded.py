@@ -113,7 +113,7 @@ class LoadedModel:
         self.dtype = net.dtype
         self.config = net.config.to_dict()
         self.generation = net.generation_config.to_diff_dict() if net.can_generate() else {}
-        # transformers loads some models that also read images without their vision tower.
+        # transformers loads some models that also read images without their vision encoder.
         self.is_text_part = type(net.config) is not type(stored_config)
         self.is_quantized = bool(getattr(stored_config, "quantization_config", None))
         self.marks = self.weight_marks()

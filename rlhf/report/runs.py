@@ -64,7 +64,7 @@ class LoggedRun:
                         self.notes.append(f"The last line of {name} is unfinished, and left out.")
                         return
                     raise UserError(
-                        f"line {line_number} of {path} is not JSON with a step. Mend or delete it."
+                        f"line {line_number} of {path} is not JSON with a step. Fix or delete it."
                     ) from None
                 yield row
 

@@ -399,6 +399,8 @@ class Run:
         try:
             yield
         except Exception as error:
+            if self.logger and self.logger.bar is not None:
+                self.logger.bar.close()
             save_what_is_finished(self, error)
             if not isinstance(error, Stopped):
                 raise

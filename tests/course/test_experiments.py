@@ -1,4 +1,4 @@
-"""The experiments come out as the chapters say, and the planted bugs can be mended."""
+"""The experiments come out as the chapters say, and the planted bugs can be fixed."""
 
 import pytest
 

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from benchmarks import learn_arithmetic, svamp
+from benchmarks import headlines, learn_arithmetic, svamp
 from course import bugs, experiments, figures, grade, judge, world
 from rlhf.flags import parse
 from rlhf.flags.values import declared
@@ -91,6 +91,8 @@ def test_commands_name_what_exists(words, tmp_path, monkeypatch):
             learn_arithmetic.options().parse_args(flags)
         case ["python", "-m", "benchmarks.svamp", *flags]:
             svamp.options().parse_args(flags)
+        case ["python", "-m", "benchmarks.headlines", *flags]:
+            headlines.options().parse_args(flags)
         case ["python", script, *flags]:
             name = running.kind_of(running.ROOT / script)
             parse(running.module_of(name).Args, flags, demo=name)

@@ -110,7 +110,8 @@ def test_no_arguments_means_the_demo_and_help_all_shows_every_default(script, ca
     text, names = capsys.readouterr().out, declared(module_of(script).Args)
     assert all(f"--{name} " in text for name in names)
     values = [getattr(module_of(script).Args(), name) for name in names]
-    computed = {"batch_size", "mini_batch_size"} & names.keys()  # their 0 means not given
+    computed = {"batch_size", "mini_batch_size", "micro_batch_tokens", "sampling_batch_size"}
+    computed = {*computed, "preprocessing_num_workers"} & names.keys()  # their 0 means not given
     assert text.count("(default:") == sum(x not in (None, "", []) for x in values) - len(computed)
 
 

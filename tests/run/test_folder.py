@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf.messages import UserError
-from rlhf.run import saving, state
+from rlhf.run.saving import saver, state
 from tests import running, tiny
 from tests.run.test_distributed import assert_same_run
 from tests.run.test_errors import reward_that_fails
@@ -58,8 +58,8 @@ def test_a_run_does_not_replace_the_file_that_it_trains_on(train):
 
 
 def test_a_file_that_comes_during_the_run_is_moved_aside(train, tmp_path, monkeypatch):
-    save, mine = saving.save_model, tmp_path / "out/config.json"
-    monkeypatch.setattr(saving, "save_model", lambda *a: (mine.write_bytes(b"mine"), save(*a)))
+    save, mine = saver.save_model, tmp_path / "out/config.json"
+    monkeypatch.setattr(saver, "save_model", lambda *a: (mine.write_bytes(b"mine"), save(*a)))
     assert (train("sft", mine.parent) / "config.json.yours").read_bytes() == b"mine"
 
 
@@ -82,7 +82,7 @@ def test_a_finished_adapter_can_still_be_merged(train):
 @pytest.mark.parametrize("save_steps", [0, 1])
 def test_a_failed_save_leaves_the_result_that_it_would_replace(train, monkeypatch, save_steps):
     before = contents(folder := train("sft", save_steps=3))
-    monkeypatch.setattr(saving, "save_model", full)
+    monkeypatch.setattr(saver, "save_model", full)
     with pytest.raises(UserError, match="disk is full"):
         train("sft", folder, overwrite_output_dir=True, seed=1, save_steps=save_steps)
     assert contents(folder) == before

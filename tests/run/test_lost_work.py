@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 from rlhf.merge import __main__ as merge
 from rlhf.messages import UserError
 from rlhf.pretrained import files
-from rlhf.run import Run, folder, log
+from rlhf.run import Run
+from rlhf.run.logs import log
+from rlhf.run.saving import folder
 from tests import running, stress, tiny
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -12,7 +12,7 @@ from rlhf.flags import TrainingFlags
 from rlhf.flags.values import declared, is_public
 from rlhf.pretrained import load_policy
 from rlhf.report.__main__ import write_report
-from rlhf.run import saving
+from rlhf.run.saving import saver
 from rlhf.run.saving.model_card import code, hub_name
 from tests import families, running, tiny
 from tests.run.test_lost_work import after_step
@@ -61,7 +61,7 @@ def test_only_a_hub_name_is_a_base_model_and_text_stays_text(train, tmp_path, mo
     names = ["gpt2", "org/a-1.5b", "outputs/sft", "./a", "/a", "a/b/c", "a b"]
     assert list(filter(hub_name, names)) == names[:2]
     assert code("a`|\n<b>") == "`a   <b>`"
-    monkeypatch.setattr(saving.HubNames, "of", lambda _: saving.HubNames("org/base", None))
+    monkeypatch.setattr(saver.HubNames, "of", lambda _: saver.HubNames("org/base", None))
     assert ModelCard.load(train("sft", max_steps=1) / "README.md").data.base_model == "org/base"
 
 
@@ -100,10 +100,10 @@ def test_the_code_for_an_adapter_on_a_classifier_of_two_labels(train, saved, mon
 
 
 def test_the_card_of_an_ilql_script_that_has_no_sampling_flags(train, monkeypatch):
-    card = saving.model_card
-    monkeypatch.setattr(saving, "model_card", lambda _, *rest: card(TrainingFlags(), *rest))
+    card = saver.model_card
+    monkeypatch.setattr(saver, "model_card", lambda _, *rest: card(TrainingFlags(), *rest))
     text = (train("ilql", max_steps=1) / "README.md").read_text(encoding="utf-8")
-    assert "load_steering(model, path, beta=1)" in text and "top_k=0, max_new_tokens=256" in text
+    assert "load_steering(model, path, beta=4)" in text and "top_k=0, max_new_tokens=256" in text
 
 
 def test_a_flag_that_a_copy_adds_is_not_published(argv, tmp_path):

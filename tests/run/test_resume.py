@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 from rlhf.messages import UserError
-from rlhf.run import saving, state
+from rlhf.run.saving import saver, state
 from rlhf.run.saving.folder import Folder
 from tests import running, stress, tiny
 from tests.run.test_distributed import assert_same_run
@@ -174,9 +174,9 @@ def test_a_signal_does_not_break_the_final_save(train, monkeypatch, request):
     # A shell starts its background jobs with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    save = saving.save_model
+    save = saver.save_model
     monkeypatch.setattr(
-        saving, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
+        saver, "save_model", lambda *a: signal.raise_signal(signal.SIGINT) or save(*a)
     )
     assert (train("sft") / "config.json").exists()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

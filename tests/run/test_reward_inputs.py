@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 import sample
-from benchmarks.templates import tokenizer_for
 from examples.gsm8k_reward import correct
 from rlhf.data import load_data
 from rlhf.data.prompts import prompt_encoder, prompts_to_sample
@@ -19,6 +18,7 @@ from rlhf.reward import RewardModel
 from rlhf.run import Reward, Sample
 from tests import running, tiny
 from tests.data.helpers import chat, template
+from tests.templates import tokenizer_for
 
 CPU = {"device": "cpu", "torch_dtype": "float32"}
 CHAT = (

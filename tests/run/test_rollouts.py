@@ -2,7 +2,6 @@
 
 import datetime
 import random
-import re
 import shlex
 
 import pytest
@@ -144,16 +143,12 @@ def test_no_signal_is_said_once(capsys, steps, group_size, notices):
     assert capsys.readouterr().err.count("no signal") == notices
 
 
-@pytest.mark.parametrize(
-    "scores, said",
-    [([0] * 4, ["6 were all wrong"]), ([1] * 4, ["6 were all right"])]
-    + [([0, 0, 1, 1], ["3 were all right", "3 were all wrong"])],
-)
-def test_a_stall_is_said_to_be_all_right_or_all_wrong(capsys, scores, said):
+@pytest.mark.parametrize("scores", [[0] * 4, [1] * 4, [0, 0, 1, 1]])
+def test_a_stall_notice_counts_the_tied_groups(capsys, scores):
     watch = SignalWatch()
     for _ in range(3):
         watch.see(scores, 2)
-    assert re.findall(r"\d+ were all \w+", capsys.readouterr().err) == said
+    assert "in 6 of 6 groups" in capsys.readouterr().err
 
 
 def by_prompt(prompts, completions):

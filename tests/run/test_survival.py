@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from rlhf.messages import UserError
-from rlhf.run import state
 from rlhf.run.process.signals import StopRequest
+from rlhf.run.saving import state
 from tests import running, stress, tiny
 
 ALWAYS = 1e-9  # minutes

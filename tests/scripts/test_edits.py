@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from rlhf.messages import UserError
-from rlhf.run import guards
+from rlhf.run.process import guards
 from tests import running
 from tests.run.test_distributed import assert_same_run
 from tests.run.test_optimizer import assert_trains_as_plain

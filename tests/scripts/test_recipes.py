@@ -39,6 +39,7 @@ def test_a_recipe_needs_only_model_data_and_duration_changed(saved, tmp_path, pa
     ]
     if "arithmetic.py" in recipe.get("train_file", ""):  # it makes its own rows
         words += ["--max_new_tokens", 2, "--num_eval_prompts", 4]
+        words += ["--drop_tied_groups", False] * ("grpo" in path.stem)  # a random model's all tie
     elif path in RECIPES:
         words += ["--train_file", tiny.write(tmp_path / "rows.jsonl", tiny.pairs(8))]
     if "reward_model_name_or_path" in recipe:

@@ -227,7 +227,7 @@ def check_unchanged(stored: dict[str, Any], args: TrainingFlags, data: Data, whe
             "Give only --output_dir and --resume to keep the old settings, or start afresh in "
             "another --output_dir."
         )
-    for what in edited:  # only reported, as the edit may mend what stopped the run
+    for what in edited:  # only reported, as the edit may fix what stopped the run
         notice(f"{what} has changed since {where} was saved")
     if total != old_total and "step" not in stored:
         if not args.overwrite_output_dir:

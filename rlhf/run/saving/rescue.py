@@ -40,7 +40,7 @@ def save(run: Any, is_signal: bool) -> None:
         if step == run.total_steps and counts.not_finite <= counts.updates:
             run.guard.check()
             on_main_rank(lambda: run.saver.final_model(step, complete=False))
-    if not is_signal:
-        is_part_way = step < run.step and run.has_updated()
-        also = ", and some updates of the next, which will be repeated" if is_part_way else ""
-        notice(f"saved {step} finished steps{also}. To go on:\n{resume_command(run.args)}")
+    is_part_way = step < run.step and run.has_updated()
+    also = ", and some updates of the next, which will be repeated" if is_part_way else ""
+    go_on = "" if is_signal else f". To go on:\n{resume_command(run.args)}"
+    notice(f"saved {step} finished steps{also}{go_on}")
