@@ -1,7 +1,7 @@
 """Find the planted bug from its curves.
 
 python -m course.bugs 1             # run the faulty copy of a script, and draw its curves
-python -m course.bugs 1 --check     # once you have mended the copy
+python -m course.bugs 1 --check     # once you have fixed the copy
 """
 
 import argparse
@@ -34,25 +34,25 @@ def draw_curves(lab: Lab, number: int) -> None:
         for metric in mystery.metrics
     }
     draw(panels, copy.parent / "curves.png")
-    print(f"Mend {copy}, then run: python -m course.bugs {number} --check")
+    print(f"Fix {copy}, then run: python -m course.bugs {number} --check")
 
 
 def is_mended(lab: Lab, number: int) -> bool:
     """Any change passes that brings the copy to the exact answer."""
     case, copy = CASES[MYSTERIES[number].case], your_copy(lab, number)
     distance = case.distance(lab, lab.train(case.algorithm, copy.parent.name, copy))
-    mended = distance < case.tolerance
+    fixed = distance < case.tolerance
     print(
-        f"{'Mended' if mended else 'Not yet'}: {copy} ends {distance:.3f} from the exact answer, "
+        f"{'Fixed' if fixed else 'Not yet'}: {copy} ends {distance:.3f} from the exact answer, "
         f"and the limit is {case.tolerance}."
     )
-    return mended
+    return fixed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m course.bugs", description=__doc__)
     parser.add_argument("number", type=int, choices=MYSTERIES)
-    parser.add_argument("--check", action="store_true", help="see whether your copy is mended")
+    parser.add_argument("--check", action="store_true", help="see whether your copy is fixed")
     args = parser.parse_args()
     if args.check:
         sys.exit(0 if is_mended(Lab(), args.number) else 1)
