@@ -44,6 +44,7 @@ class Args(GenerativeFlags):
     lr_scheduler_type: str = "linear"
     learning_rate_at_7b = 3e-6
     has_grad_scaler = True
+    trains_on_samples = True
 
     def check(self) -> None:
         super().check()

@@ -70,3 +70,13 @@ def test_default_batches_grow_with_the_free_memory(saved, monkeypatch, family):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 4e7)
     memory.set_training_budget([policy, policy], checkpointing=False, shards=1)  # as with a critic
     assert policy.token_budget <= sizes[2][1] / 2
+
+
+def test_a_resumed_run_has_the_budget_of_a_new_one(saved, monkeypatch):
+    policy, budgets = policy_from(saved("llama"), "bfloat16"), []
+    state = 8 * sum(p.numel() for p in policy.parameters() if p.requires_grad)
+    for free, is_resumed in ((4e7, False), (4e7 - state, True), (4e7 - state, False)):
+        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
+        memory.set_training_budget([policy], False, 1, is_resumed)
+        budgets.append(policy.token_budget)
+    assert budgets[0] == budgets[1] > budgets[2]

@@ -15,6 +15,7 @@ from rlhf.data.old_rules import loader_for
 from rlhf.data.settings import fill_in, resolve
 from rlhf.data.tokens import Prompt
 from rlhf.flags import TrainingFlags
+from rlhf.messages import UserError
 
 __all__ = ["Data", "Prompt", "load_data", "resolve"]
 
@@ -26,5 +27,10 @@ def load_data(args: TrainingFlags, kind: Kind) -> Data:
     prompts: to generate from; reward_pairs: pairs as a reward model reads them.
     It fills in flags that are not from `resolve`. With `--preview`, it prints examples and exits.
     """
+    if kind == "prompts" and args.is_frozen and not args.trains_on_samples:
+        raise UserError(
+            "the lengths were resolved for a script that does not train on its own samples. "
+            "To load prompts, put `trains_on_samples = True` in the script's Args."
+        )
     fill_in(args, trains_on_samples=kind == "prompts")
     return loader_for(args, kind).load()

@@ -1,6 +1,6 @@
 """How older runs read and split their rows. Only a run that resumes one of theirs comes here.
 
-It must get the same tokens, and must not train on the rows that it held out. These are the changes:
+Its rows must give the same tokens, and it must not train on those that it held out. The changes:
 
     version 2   a chat is truncated inside its messages; a pair whose sides are equal is skipped
     version 3   strings go through a chat model's template; rows are held out by their prompt

@@ -35,8 +35,10 @@ class PieceTokenizer:
 
     def tokenize(self, text: str) -> list[int]:
         ids: list[int] = []
+        # The backend keeps the last caller's truncation and padding, until `encode` resets them.
+        is_plain = self.end and not (self.backend.truncation or self.backend.padding)
         for part in (text[at : at + MAX_CHARACTERS] for at in range(0, len(text), MAX_CHARACTERS)):
-            if self.end:  # this call skips the offsets, which take a third of the time
+            if is_plain:  # this call skips the offsets, which take a third of the time
                 ids += self.backend.encode_batch_fast([part], add_special_tokens=False)[0].ids
             else:
                 ids += self.tokenizer.encode(part, add_special_tokens=False, verbose=False)

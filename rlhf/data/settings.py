@@ -5,7 +5,6 @@ from copy import copy
 from typing import Any, TypeVar
 
 from rlhf.data.sources import import_file
-from rlhf.flags import RolloutFlags
 from rlhf.flags.groups import ADAPTER_SHAPE, EvalFlags, ModelFlags, SamplingFlags, TrainingFlags
 from rlhf.flags.values import complete, is_shared, resumed_record
 from rlhf.messages import UserError, notice
@@ -38,7 +37,7 @@ def fill_in(args: ModelFlags, trains_on_samples: bool = False) -> None:
         source.load_tokenizer(args.tokenizer_name_or_path),
     )
     source.positions = position_limit(config, source.own_tokenizer.tokenizer)
-    fit_lengths(args, source.positions, trains_on_samples or isinstance(args, RolloutFlags))
+    fit_lengths(args, source.positions, trains_on_samples or args.trains_on_samples)
     args.template_date = checked_date(args.template_date or str(datetime.date.today()))
     if isinstance(args, EvalFlags):
         args.has_exact_eval_count = is_set(args, "num_eval_prompts")

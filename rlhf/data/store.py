@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import sys
+import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -208,6 +209,14 @@ worker_job: list[Job] = []  # sent to each worker once, as a tokenizer is slow t
 
 def keep_job(job: Job) -> None:
     worker_job.append(job)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def exit_with_parent() -> None:
+    """A killed run cannot shut its pool down, and the workers would wait for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def run_kept_job(chunk: Chunk) -> Encoded:

@@ -56,13 +56,15 @@ def tokens_that_fit(free: float, each: float) -> int:
     return int(max(256, min(SHARE * free / each, MOST_TOKENS)))
 
 
-def set_training_budget(models: list[Backbone], checkpointing: bool, shards: int) -> None:
+def set_training_budget(
+    models: list[Backbone], checkpointing: bool, shards: int, is_resumed: bool = False
+) -> None:
     """Before the first step, for models that all read the same micro-batches."""
     if (free := free_bytes(models[0].device)) == math.inf:
         return
     trained: list[Any] = [p for model in models for p in model.parameters() if p.requires_grad]
-    # Still to come: the gradients, the rounded copies of the weights, and AdamW's state.
-    free -= sum(p.numel() for p in trained) * (4 + 2 + 8 / shards)
+    # Still to come: the gradients, the rounded copies of the weights, and a new run's AdamW state.
+    free -= sum(p.numel() for p in trained) * (4 + 2 + (0 if is_resumed else 8 / shards))
     each = sum(token_bytes(model, keeps_activations=not checkpointing) for model in models)
     for model in models:
         model.token_budget = tokens_that_fit(free, each)

@@ -59,6 +59,7 @@ class ModelFlags(Flags):
     max_steps = reply_fn = reward_input = cast(Any, None)
     reward_column, nll_on_prompt = "reward", False
     has_grad_scaler = True  # as good as having one, if nothing trains
+    trains_on_samples = False  # not a flag: if set, a prompt and its sample must fit --max_length
 
     def check(self) -> None:
         super().check()

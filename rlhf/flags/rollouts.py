@@ -12,6 +12,8 @@ from rlhf.messages import UserError, n_ranks, notice
 class RolloutFlags(GenerativeFlags):
     """training on the model's own samples"""
 
+    trains_on_samples = True
+
     mini_batch_size: int = flag(
         0, "rollouts in an update, over all ranks. It overrides --num_mini_batches", at_least=1
     )

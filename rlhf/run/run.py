@@ -157,7 +157,8 @@ class Run:
         self.saver.restore_model()
         models = [x for x in self.saver.kept.values() if isinstance(x, Backbone)]
         shards = world_size() if self.args.shard_optimizer else 1
-        set_training_budget(models, self.args.gradient_checkpointing, shards)
+        is_resumed = self.progress.start == "resumed"
+        set_training_budget(models, self.args.gradient_checkpointing, shards, is_resumed)
         self.stop_request.listen()
         # The schedule also advances in a step with no update, which torch warns about.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")

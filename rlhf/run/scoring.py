@@ -166,7 +166,9 @@ class Reward:
         example = next(prompt for prompt in prompts if not is_judged[prompt.key]).text[-100:]
         what = f"no reward judges the answers to {self.judged[False]} of {self.judged.total()}"
         what += f" prompts, such as {example!r}: each with a weight returned None."
-        is_sure = self.judged.total() >= ENOUGH_PROMPTS or not self.judged[True]
+        # A resumed run has judged prompts before, so one batch says little.
+        is_new = not (run := active.get()) or run.progress.start != "resumed"
+        is_sure = self.judged.total() >= ENOUGH_PROMPTS or (is_new and not self.judged[True])
         if is_sure and self.judged[False] > self.judged[True]:
             raise UserError(f"{what} Let one of them score such rows, or remove the rows.")
         if is_first:

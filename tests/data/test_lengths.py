@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from examples import train_distill
+from rlhf.data import load_data, resolve
 from rlhf.data.prompts import prompt_encoder
 from rlhf.data.settings import fit_lengths
 from rlhf.flags import GenerativeFlags, InferenceFlags, RolloutFlags
@@ -36,3 +38,11 @@ def test_a_saved_models_settings_yield_to_the_constructors(train):
     prompt_encoder(left := InferenceFlags(model_name_or_path=folder))
     prompt_encoder(chosen := InferenceFlags(model_name_or_path=folder, top_k=3))
     assert (left.top_k, chosen.top_k) == (7, 3)
+
+
+def test_every_script_that_trains_on_samples_fits_them(saved):
+    settings = {"model_name_or_path": saved(), "train_file": [{"prompt": "a"}], "max_length": 64}
+    args = resolve(train_distill.Args(teacher_name_or_path=saved(), **settings))
+    assert (args.max_prompt_length, args.max_new_tokens) == (32, 32)
+    with pytest.raises(UserError, match="trains_on_samples = True"):
+        load_data(resolve(GenerativeFlags(**settings)), "prompts")

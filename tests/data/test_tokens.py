@@ -226,4 +226,5 @@ def test_a_text_in_pieces_has_the_ids_of_the_whole(kind, options):
     assert bool(pieces.end) == (options in ({}, {"rstrip": True}))
     for _ in range(400):
         text = "".join(rng.choices(["<end>", " ", "\n", "the", " cat", "<", "s", "<s>"], k=9))
+        tokenizer(text, truncation=rng.random() < 0.5, max_length=2)  # as a reward function may
         assert pieces(text) == tokenizer.encode(text, add_special_tokens=False), text

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,7 @@ from rlhf.data import Prompt
 from rlhf.flags import GenerativeFlags
 from rlhf.generate import Completion
 from rlhf.messages import UserError
-from rlhf.run import Reward, Sample
+from rlhf.run import Reward, Sample, scoring
 from rlhf.run.metrics import reward_summary
 from tests import running, tiny
 from tests.data.helpers import chat
@@ -86,6 +87,16 @@ def test_a_prompt_that_nothing_judges_gets_the_mean_unless_most_do(names, weight
         reward(SAMPLES[1:])
     with pytest.raises(UserError, match="answers to 1 of 1 prompts"):
         reward_of(*names, reward_weights=weights)(SAMPLES[1:])
+
+
+def test_one_unjudged_batch_does_not_end_a_resumed_run(monkeypatch):
+    reward, run = reward_of("only_a"), SimpleNamespace(progress=SimpleNamespace(start="resumed"))
+    monkeypatch.setattr(scoring.active, "get", lambda: run)
+    prompts = [SAMPLES[1].prompt]
+    for _ in range(scoring.ENOUGH_PROMPTS - 1):
+        reward.count_unjudged(prompts, {prompts[0].key: False})
+    with pytest.raises(UserError, match="no reward judges"):
+        reward.count_unjudged(prompts, {prompts[0].key: False})
 
 
 def for_trl(completions, **kwargs):
