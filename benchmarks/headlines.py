@@ -34,9 +34,10 @@ POLICIES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ppo_no_kl": ("train_ppo", "stories", {"max_steps": 15, "init_kl_coef": 0}),
 }
 BEST_OF = {"sft": 1, "best_of_4": 4}
+STEERED = {"ilql_stronger": 2.75}  # the β that gives a KL near 2 on the tuning split
 BASELINES = ["longer", "linear", "ab_test", "judge"]
 RANKERS = [*BASELINES, "reward", "orpo", "dpo", "ilql", "ilql_backbone"]
-METHODS = list(dict.fromkeys([*RANKERS, *BEST_OF, *POLICIES]))
+METHODS = list(dict.fromkeys([*RANKERS, *BEST_OF, *POLICIES, *STEERED]))
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Study:
 
     def model(self, method: str) -> Path:
         """The SFT model and the judge are trained once, and the others once for each seed."""
+        if method in STEERED:
+            return self.model("ilql")
         name, headline_only = f"{method}-{self.seed}", {"reward_input": "completion"}
         if method == "judge":
             return self.train(
@@ -99,6 +102,8 @@ class Study:
         flags: dict[str, Any] = {"seed": self.seed}
         if BEST_OF.get(method, 1) > 1:
             flags |= {"best_of": BEST_OF[method], "reward_model_name_or_path": str(reward)}
+        if method in STEERED:
+            flags["decode_beta"] = STEERED[method]
         return writing(policy, start, reward, judge, file, **flags)
 
     def keep(self, measure: Callable[[str], Row], method: str) -> None:
@@ -109,7 +114,7 @@ class Study:
     def measure(self, method: str) -> None:
         if method in RANKERS and (self.seed == 0 or method not in BASELINES):
             self.keep(self.ranking, method)
-        if method in BEST_OF or method in POLICIES:
+        if method in [*BEST_OF, *POLICIES, *STEERED]:
             self.keep(self.writing, "sft")
             self.keep(self.writing, method)
 
@@ -137,7 +142,7 @@ def ranking_table(folder: Path) -> None:
 def writing_points(folder: Path) -> dict[str, list[Row]]:
     """For each method and seed: its measures, and its gains over the SFT model."""
     starts, points = kept(folder, "writing", "sft"), dict[str, list[Row]]()
-    for method in [*BEST_OF, *POLICIES]:
+    for method in [*BEST_OF, *POLICIES, *STEERED]:
         for seed, result in kept(folder, "writing", method).items():
             start = starts[seed]
             judged = gains(result, start, "verdicts")
@@ -168,7 +173,7 @@ def draw(points: dict[str, list[Row]], path: Path) -> None:
         "variety kept": "variety, as a fraction of SFT's",
     }
     for axis, (name, title) in zip(axes, panels.items(), strict=True):
-        for (method, results), marker in zip(points.items(), "*sooDD^vx", strict=False):
+        for (method, results), marker in zip(points.items(), "*sooDD^vx^", strict=False):
             kls, values = ([x[key] for x in results] for key in ("kl", name))
             axis.scatter(kls, values, label=method, marker=marker)
         axis.set_xscale("symlog", linthresh=1)
