@@ -208,9 +208,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(file: IO[str], path: Path, is_known: Callable[[str], bool]) -> Rows:
-    is_table = (
-        sum(map(is_known, file.readline(MAX_ROW_CHARACTERS).split("\t"))) > 1
-    )  # Excel's "Unicode text"
+    header = file.readline(MAX_ROW_CHARACTERS).split("\t")
+    is_table = sum(map(is_known, header)) > 1  # Excel's "Unicode text"
     file.seek(0)
     if is_table:
         return read_table(file, path, is_known)

@@ -32,10 +32,8 @@ def fill_in(args: ModelFlags, trains_on_samples: bool = False) -> None:
     complete(args)
     import_file.cache_clear()
     source = args.source = Source.find(args, args.model_name_or_path, args.peft_path, args.revision)
-    config, source.own_tokenizer = (
-        source.config(),
-        source.load_tokenizer(args.tokenizer_name_or_path),
-    )
+    config = source.config()
+    source.own_tokenizer = source.load_tokenizer(args.tokenizer_name_or_path)
     source.positions = position_limit(config, source.own_tokenizer.tokenizer)
     fit_lengths(args, source.positions, trains_on_samples or args.trains_on_samples)
     args.template_date = checked_date(args.template_date or str(datetime.date.today()))

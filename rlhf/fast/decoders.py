@@ -186,10 +186,8 @@ class PackedDecoder(Decoder):
     def cache_of(self, layer: Any, k: Tensor, v: Tensor) -> list[Tensor]:
         """A layer's keys and values. The first prefill shows their shapes, and allocates them."""
         if layer not in self.cache:
-            shape, like = (
-                (self.places, k.shape[1], self.width),
-                (for_scores(k) if self.direct else k, v),
-            )
+            shape = (self.places, k.shape[1], self.width)
+            like = (for_scores(k) if self.direct else k, v)
             self.cache[layer] = [x.new_zeros(*shape, x.shape[-1]) for x in like]
         return self.cache[layer]
 

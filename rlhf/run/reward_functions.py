@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from rlhf.data import Prompt
+from rlhf.flags.base import function_name
 from rlhf.messages import UserError, notice
 from rlhf.run.process import active
 from rlhf.run.user_functions import call_each
@@ -26,7 +27,7 @@ def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:
     Prompts and completions are messages unless the data has a `prompt` column of strings. Of
     `trainer_state` there are `global_step` and `max_steps`. The two logging hooks do nothing.
     """
-    name = getattr(function, "__name__", type(function).__name__)
+    name = function_name(function)
 
     def reward(prompts: list[str], completions: list[str], messages: Any, **columns: Any) -> Any:
         texts: dict[str, Any] = {"prompts": prompts, "completions": completions}

@@ -145,13 +145,11 @@ class Saver:
             }
             # Greedy evaluations say nothing about the model, and would rule out --best_of.
             sampling["temperature"] = self.args.temperature or 1.0
-        if isinstance(self.model.heads, ILQLHeads) and (
-            betas := vars(self.args).get("decode_beta")
-        ):
-            sampling["decode_beta"] = betas[-1]  # the last is the one to use
         usage = self.data.usage | {"sampling": sampling} | self.origin
         if isinstance(self.model.heads, ILQLHeads):
             usage["entropy_scaling"] = self.model.heads.entropy_scaling
+            if betas := vars(self.args).get("decode_beta"):
+                usage["sampling"]["decode_beta"] = betas[-1]  # the last is the one to use
         return usage
 
     def is_overdue(self) -> bool:
